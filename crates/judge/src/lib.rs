@@ -1,0 +1,3 @@
+//! Events, forecast, diagnosis and summary, with no clock and no I/O.
+
+pub mod size;

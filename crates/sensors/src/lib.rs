@@ -1,0 +1,1 @@
+//! Memory limits and readings: the machine, cgroups, processes and devices.

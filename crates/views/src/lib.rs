@@ -1,0 +1,1 @@
+//! A summary as text, page, live view and metrics.

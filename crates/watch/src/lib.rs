@@ -1,0 +1,1 @@
+//! The sampling loop, the link to agents, and the recording.

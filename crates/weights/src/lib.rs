@@ -1,0 +1,1 @@
+//! A safetensors reader that keeps to a memory budget.
