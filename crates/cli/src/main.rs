@@ -1,12 +1,45 @@
 //! The `memwarden` executable.
 
-use clap::Parser;
+mod status;
+
+use clap::{Parser, Subcommand};
+use memwarden_judge::text::printable;
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
 
 /// A memory guardian for machine-learning jobs.
 #[derive(Parser)]
 #[command(name = "memwarden", version)]
-struct Cli {}
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
 
-fn main() {
-    Cli::parse();
+#[derive(Subcommand)]
+enum Command {
+    /// Show each pool's true limit, where it comes from, and its use now
+    Status(status::Options),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Status(options) => status::show(&options),
+    };
+    result.unwrap_or_else(|error| {
+        complain("error", &format!("{error:#}"));
+        ExitCode::from(2)
+    })
+}
+
+/// Writes one line to standard error, which may be closed or full.
+fn complain(severity: &str, message: &str) {
+    let _ = std::io::stderr().write_all(format!("memwarden: {severity}: {}\n", printable(message)).as_bytes());
+}
+
+/// Writes a command's result. A reader that leaves early, such as `head`, is no error.
+fn print(text: &str) -> anyhow::Result<ExitCode> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
 }

@@ -1,1 +1,21 @@
 //! Memory limits and readings: the machine, cgroups, processes and devices.
+
+mod reading;
+mod slurm;
+pub use reading::{Error, Reading, Result};
+pub use slurm::slurm_limit;
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+pub use linux::*;
+
+#[cfg(not(target_os = "linux"))]
+mod portable;
+#[cfg(not(target_os = "linux"))]
+pub use portable::*;
+
+/// One reading of this process's host pool. To read often, keep a [`Host`].
+pub fn host_reading() -> Result<Reading> {
+    Host::open()?.read()
+}

@@ -1,0 +1,21 @@
+//! Sensors for Linux.
+
+mod cgroup;
+mod host;
+mod kernel_file;
+mod kills;
+mod machine;
+mod mounts;
+mod process;
+mod shm;
+mod tree;
+
+pub use host::{Host, Strain};
+pub use kills::{KernelLog, Victim};
+pub use process::{Memory, Process, Stat};
+pub use shm::{largest_shm_folder, shm_reading};
+pub use tree::{Member, Tree};
+
+fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}

@@ -1,0 +1,163 @@
+//! One process, as `/proc` shows it. Files are parsed in place here: this is the sampler's main cost.
+
+use super::kernel_file::{fields, number};
+use super::page_bytes;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+
+/// The kernel's flag for a process that has forked and not run another program.
+const FORKED_WITHOUT_EXEC: u64 = 0x40;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stat {
+    pub parent: u32,
+    /// Dead, or dying with its memory already gone.
+    pub ended: bool,
+    /// It may still share pages with its parent.
+    pub forked: bool,
+    pub minor_faults: u64,
+    pub virtual_bytes: u64,
+    pub resident_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Memory {
+    /// Anonymous memory, in RAM or in swap.
+    pub anon: u64,
+    pub shared: u64,
+    pub file: u64,
+    pub resident_high_water: u64,
+}
+
+/// Every method gives `None` once the process has gone.
+#[derive(Clone, Copy, Debug)]
+pub struct Process(pub u32);
+
+impl Process {
+    pub fn open(self, name: &str) -> Option<File> {
+        File::open(format!("/proc/{}/{name}", self.0)).ok()
+    }
+
+    fn read(self, name: &str) -> Option<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(4096);
+        self.open(name)?.take(1 << 20).read_to_end(&mut bytes).ok()?;
+        Some(bytes)
+    }
+
+    pub fn stat(self) -> Option<Stat> {
+        Stat::read(&self.open("stat")?)
+    }
+
+    pub fn memory(self) -> Option<Memory> {
+        let keys = ["RssAnon:", "VmSwap:", "RssShmem:", "RssFile:", "VmHWM:", "VmRSS:"];
+        let [anon, swap, shared, file, high_water, resident] = fields(&self.read("status")?, keys);
+        let bytes = |kibibytes: Option<u64>| kibibytes.unwrap_or(0) << 10;
+        Some(Memory {
+            // Sandboxed kernels give only the total.
+            anon: (anon.or(resident)? << 10) + bytes(swap),
+            shared: bytes(shared),
+            file: bytes(file),
+            resident_high_water: bytes(high_water),
+        })
+    }
+
+    /// Anonymous bytes that no other process shares. This stalls the process's `mmap` calls for about 20 ms a
+    /// GiB, so it is never polled.
+    pub fn private_bytes(self) -> Option<u64> {
+        Some(fields(&self.read("smaps_rollup")?, ["Private_Dirty:"])[0]? << 10)
+    }
+
+    pub fn command(self) -> Option<Vec<String>> {
+        let line = self.read("cmdline").filter(|line| !line.is_empty()).or_else(|| self.read("comm"))?;
+        let words = line.trim_ascii_end().split(|&byte| byte == 0).filter(|word| !word.is_empty());
+        Some(words.map(|word| String::from_utf8_lossy(word).into_owned()).collect())
+    }
+
+    /// The first of `names` that the process started with, for each list of names.
+    pub fn variables<const N: usize>(self, names: [&[&str]; N]) -> [Option<String>; N] {
+        let environment = self.read("environ").unwrap_or_default();
+        let value = |name: &&str| {
+            let mut entries = environment.split(|&byte| byte == 0);
+            let found = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+            Some(String::from_utf8_lossy(found).into_owned())
+        };
+        names.map(|choices| choices.iter().find_map(value))
+    }
+
+    /// The soft limit on virtual memory (`ulimit -v`), if there is one.
+    pub fn address_space_limit(self) -> Option<u64> {
+        let limits = String::from_utf8(self.read("limits")?).ok()?;
+        limits.split_once("Max address space")?.1.split_whitespace().next()?.parse().ok()
+    }
+
+    pub fn catches(self, signal: i32) -> bool {
+        let mask = || {
+            let status = String::from_utf8_lossy(&self.read("status")?).into_owned();
+            u64::from_str_radix(status.split_once("\nSigCgt:")?.1.split_whitespace().next()?, 16).ok()
+        };
+        mask().is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+    }
+
+    /// The main thread's system call and its arguments; empty while it runs.
+    pub fn system_call(self) -> Option<Vec<i64>> {
+        let text = String::from_utf8(self.read("syscall")?).ok()?;
+        let word = |word: &str| match word.strip_prefix("0x") {
+            Some(hex) => u64::from_str_radix(hex, 16).ok().map(|value| value as i64),
+            None => word.parse().ok(),
+        };
+        Some(text.split_whitespace().map_while(word).collect())
+    }
+
+    /// Anonymous and mapped shared bytes are not told apart in `statm`, so this gives the anonymous ones.
+    pub fn anon_bytes(statm: &File) -> Option<u64> {
+        let mut buffer = [0; 128];
+        let length = statm.read_at(&mut buffer, 0).ok()?;
+        let mut pages = buffer[..length].split(|&byte| byte == b' ').skip(1).map(number);
+        let resident = pages.next()?.filter(|&resident| resident > 0)?;
+        Some(resident.saturating_sub(pages.next()??) * page_bytes())
+    }
+}
+
+impl Stat {
+    pub fn read(file: &File) -> Option<Self> {
+        let mut buffer = [0; 1024];
+        let length = file.read_at(&mut buffer, 0).ok()?;
+        Self::parse(&buffer[..length])
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        // The name comes first, in brackets, and may hold any byte.
+        let after_name = line.get(line.iter().rposition(|&byte| byte == b')')? + 2..)?;
+        let mut words = [&[][..]; 22];
+        words.iter_mut().zip(after_name.split(|&byte| byte == b' ')).for_each(|(slot, word)| *slot = word);
+        let virtual_bytes = number(words[20])?;
+        Some(Self {
+            parent: number(words[1])?.try_into().ok()?,
+            // A process whose main thread has left shows as a zombie while other threads go on.
+            ended: virtual_bytes == 0 && number(words[17])? <= 1,
+            forked: number(words[6])? & FORKED_WITHOUT_EXEC != 0,
+            minor_faults: number(words[7])?,
+            virtual_bytes,
+            resident_bytes: number(words[21])?.saturating_mul(page_bytes()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_name_cannot_forge_the_figures(name: Vec<u8>, cut in 0usize..200) {
+            let line = [b"7 (", &name[..], b") S 3 7 7 0 -1 64 55 0 0 0 1 1 0 0 20 0 1 0 99 8192 2 0"].concat();
+            let stat = Stat::parse(&line).unwrap();
+            prop_assert_eq!((stat.parent, stat.forked, stat.minor_faults, stat.virtual_bytes), (3, true, 55, 8192));
+            Stat::parse(&line[..cut.min(line.len())]);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! A job's processes: the descendants of one process, kept after their parents die.
+
+use super::kernel_file::KernelFile;
+use super::page_bytes;
+use super::process::{Memory, Process, Stat};
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+
+/// Beyond this many, a member's `stat` is opened at each scan, to stay clear of the limit on open files.
+const MOST_OPEN_FILES: usize = 256;
+
+pub struct Member {
+    pub stat: Stat,
+    pub memory: Memory,
+    /// How far it rose above its present size, and fell again, between the last two scans.
+    pub unseen_peak: u64,
+    /// Anonymous bytes that it shared with its parent when first seen.
+    inherited: u64,
+    stat_file: Option<File>,
+}
+
+impl Member {
+    /// Anonymous bytes that are surely its own.
+    pub fn own_bytes(&self) -> u64 {
+        self.memory.anon.saturating_sub(self.inherited)
+    }
+
+    /// Inherited bytes that it may have copied: each copy takes a page fault.
+    pub fn maybe_copied_bytes(&self) -> u64 {
+        self.inherited.min(self.memory.anon).min(self.stat.minor_faults.saturating_mul(page_bytes()))
+    }
+
+    /// False once the process has ended.
+    fn refresh(&mut self, pid: u32) -> bool {
+        let stat = self.stat_file.as_ref().map_or_else(|| Process(pid).stat(), Stat::read);
+        let Some(stat) = stat.filter(|stat| !stat.ended) else { return false };
+        self.unseen_peak = 0;
+        let faults = stat.minor_faults.saturating_sub(self.stat.minor_faults);
+        if (faults > 0 || stat.resident_bytes != self.stat.resident_bytes)
+            && let Some(memory) = Process(pid).memory()
+        {
+            if memory.resident_high_water > self.memory.resident_high_water {
+                // The mark also counts mapped files, which take few faults: trust only what faults account for.
+                let proven = (self.memory.anon + faults * page_bytes()).saturating_sub(memory.anon);
+                let now = memory.anon + memory.shared + memory.file.max(self.memory.file);
+                self.unseen_peak = memory.resident_high_water.saturating_sub(now).min(proven);
+            }
+            self.memory = memory;
+        }
+        if !stat.forked {
+            self.inherited = 0;
+        }
+        self.stat = stat;
+        true
+    }
+}
+
+pub struct Tree {
+    ancestor: u32,
+    members: BTreeMap<u32, Member>,
+    strangers: HashSet<u32>,
+    loadavg: Option<KernelFile>,
+    newest_pid: Vec<u8>,
+}
+
+impl Tree {
+    /// The descendants of `ancestor`, less those in `excluded` and their own.
+    pub fn below(ancestor: u32, excluded: &[u32]) -> Self {
+        let strangers = excluded.iter().copied().chain([ancestor]).collect();
+        let loadavg = KernelFile::open("/proc/loadavg".into()).ok();
+        Self { ancestor, members: BTreeMap::new(), strangers, loadavg, newest_pid: Vec::new() }
+    }
+
+    /// `root` and its descendants.
+    pub fn from_root(root: u32) -> Self {
+        let mut tree = Self::below(root, &[]);
+        tree.strangers.clear();
+        tree
+    }
+
+    pub fn members(&self) -> &BTreeMap<u32, Member> {
+        &self.members
+    }
+
+    /// Processes that were seen and are not the job's.
+    pub fn strangers(&self) -> &HashSet<u32> {
+        &self.strangers
+    }
+
+    /// Keeps a child of the ancestor, and its descendants, out of the job.
+    pub fn exclude(&mut self, pid: u32) {
+        self.members.remove(&pid);
+        self.strangers.insert(pid);
+    }
+
+    /// Reads every member again, finds new ones, and returns those that have ended.
+    pub fn scan(&mut self) -> Vec<u32> {
+        let ended = self.members.extract_if(.., |&pid, member| !member.refresh(pid)).map(|(pid, _)| pid).collect();
+        if self.pids_were_issued() {
+            self.discover();
+        }
+        ended
+    }
+
+    fn pids_were_issued(&mut self) -> bool {
+        let text = self.loadavg.as_mut().and_then(|file| file.bytes().ok()).unwrap_or_default();
+        let newest = text.trim_ascii().rsplit(|&byte| byte == b' ').next().unwrap_or_default();
+        let changed = newest != self.newest_pid || matches!(newest, b"" | b"0");
+        self.newest_pid = newest.to_owned();
+        changed
+    }
+
+    /// Listing `/proc` and reading only the new entries costs less than walking every thread's children.
+    fn discover(&mut self) {
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let listed: HashSet<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        self.strangers.retain(|pid| listed.contains(pid));
+        let is_new = |pid: &&u32| !self.strangers.contains(pid) && !self.members.contains_key(pid);
+        let mut new: BTreeMap<u32, Stat> =
+            listed.iter().filter(is_new).filter_map(|&pid| Some((pid, Process(pid).stat()?))).collect();
+        loop {
+            let ours = |&pid: &u32, stat: &mut Stat| {
+                pid == self.ancestor || stat.parent == self.ancestor || self.members.contains_key(&stat.parent)
+            };
+            let joined: Vec<_> = new.extract_if(.., ours).collect();
+            if joined.is_empty() {
+                break;
+            }
+            joined.into_iter().for_each(|(pid, stat)| self.admit(pid, stat));
+        }
+        // One whose parent has just died is about to be adopted, perhaps by the ancestor: ask again later.
+        let settled =
+            |stat: &Stat| stat.parent == 0 || self.strangers.contains(&stat.parent) || new.contains_key(&stat.parent);
+        let strangers: Vec<u32> = new.iter().filter(|(_, stat)| settled(stat)).map(|(&pid, _)| pid).collect();
+        self.strangers.extend(strangers);
+    }
+
+    fn admit(&mut self, pid: u32, stat: Stat) {
+        let Some(memory) = Process(pid).memory() else { return };
+        let parents = self.members.get(&stat.parent).map_or(0, |parent| parent.memory.anon);
+        let inherited = if stat.forked { memory.anon.min(parents) } else { 0 };
+        let stat_file = (self.members.len() < MOST_OPEN_FILES).then(|| Process(pid).open("stat")).flatten();
+        self.members.insert(pid, Member { stat, memory, unseen_peak: 0, inherited, stat_file });
+    }
+}

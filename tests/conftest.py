@@ -1,0 +1,89 @@
+"""Fixtures shared by every test: real kernel limits, and the executable."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+# The executable is installed beside the interpreter that runs the tests.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def _private_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def capped():
+    """`capped("600M")` gives the words to put before a command to run it under that kernel limit.
+
+    Each limit is a new child of the tests' own cgroup, removed afterwards with whatever still runs in it.
+    """
+    groups = []
+
+    def make(limit):
+        own = re.search(r"^\d+:memory:(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
+        if own is None:
+            pytest.skip("needs the cgroup v1 memory controller")
+        group = Path(f"/sys/fs/cgroup/memory{own[1]}/test-{os.getpid()}-{next(NUMBERS)}")
+        try:
+            group.mkdir()
+        except OSError:
+            pytest.skip("needs the right to make a child cgroup")
+        groups.append(group)
+        (group / "memory.limit_in_bytes").write_text(limit)
+        if (with_swap := group / "memory.memsw.limit_in_bytes").exists():
+            with_swap.write_text(limit)
+        return ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group)]
+
+    yield make
+    for group in groups:
+        for _ in range(200):
+            for pid in (group / "cgroup.procs").read_text().split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                group.rmdir()
+                break
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def script(tmp_path):
+    """`script(source)` writes a Python file and gives the command that runs it."""
+
+    def write(source, name="job.py"):
+        (tmp_path / name).write_text(textwrap.dedent(source))
+        return [sys.executable, str(tmp_path / name)]
+
+    return write
+
+
+@pytest.fixture
+def watched(tmp_path, capped):
+    """`watched(command, *options, limit="300M")` runs a job; the result's `report` is `report --json`."""
+
+    def run(command, *options, limit=None, **kwargs):
+        out = tmp_path / f"recording-{next(NUMBERS)}"
+        words = [*(capped(limit) if limit else []), "memwarden", "run", "--out", str(out), *options, "--", *command]
+        # Files, not pipes: a process that the job leaves behind would hold a pipe open.
+        with open(f"{out}.out", "w+") as stdout, open(f"{out}.err", "w+") as stderr:
+            done = subprocess.run(words, cwd=tmp_path, stdout=stdout, stderr=stderr, text=True, **kwargs)
+        done.stdout, done.stderr = (Path(f"{out}.{end}").read_text(errors="replace") for end in ("out", "err"))
+        done.out = out
+        done.report = json.loads(subprocess.check_output(["memwarden", "report", str(out), "--json"]))
+        print(done.stderr)
+        return done
+
+    return run
