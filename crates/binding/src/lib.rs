@@ -1,9 +1,14 @@
 //! The Python extension module, `memwarden._native`.
 
+mod monitor;
+mod readings;
+
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    monitor::register(module)?;
+    readings::register(module)?;
     Ok(())
 }

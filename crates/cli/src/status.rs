@@ -2,7 +2,7 @@
 
 use memwarden_judge::size::format_size;
 use memwarden_judge::text::printable;
-use memwarden_sensors::{Host, Reading, shm_reading, slurm_limit};
+use memwarden_sensors::{Devices, Host, Reading, shm_reading, slurm_limit};
 use serde_json::json;
 use std::process::ExitCode;
 
@@ -16,6 +16,7 @@ pub struct Options {
 pub fn show(options: &Options) -> anyhow::Result<ExitCode> {
     let mut pools = vec![("host".to_owned(), host()?)];
     pools.extend(shm_reading().map(|reading| ("shm".to_owned(), reading)));
+    pools.extend(devices());
     crate::print(&if options.json { as_json(&pools) } else { as_table(&pools) })
 }
 
@@ -30,6 +31,21 @@ fn host() -> anyhow::Result<Reading> {
         crate::complain("note", &format!("`run` also watches a job against {} ({variable})", format_size(bytes)));
     }
     Ok(reading)
+}
+
+fn devices() -> Vec<(String, Reading)> {
+    let devices = Devices::open();
+    for problem in &devices.problems {
+        crate::complain("warning", &format!("a device may be missed: {problem}"));
+    }
+    let mut pools = Vec::new();
+    for (index, device) in devices.visible.iter().enumerate() {
+        match device.read() {
+            Ok(reading) => pools.push((format!("cuda:{index}"), reading)),
+            Err(error) => crate::complain("warning", &format!("cannot read cuda:{index}: {error}")),
+        }
+    }
+    pools
 }
 
 fn as_json(pools: &[(String, Reading)]) -> String {

@@ -1,7 +1,13 @@
 //! Memory limits and readings: the machine, cgroups, processes and devices.
 
+mod cpu;
+mod devices;
+mod peak_meter;
 mod reading;
 mod slurm;
+pub use cpu::CpuMeter;
+pub use devices::{Device, DeviceError, Devices, Tenant};
+pub use peak_meter::PeakMeter;
 pub use reading::{Error, Reading, Result};
 pub use slurm::slurm_limit;
 

@@ -1,0 +1,5 @@
+//! What timed copies say about a link.
+
+mod link;
+
+pub use link::Link;

@@ -1,0 +1,79 @@
+//! AMD GPUs, through the files of the amdgpu and KFD kernel drivers.
+
+use super::{Board, Device, DeviceError, Driver, Tenant};
+use crate::Reading;
+use memwarden_judge::bandwidth::Link;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone)]
+pub struct Gpu {
+    /// The PCI device's folder.
+    folder: PathBuf,
+    /// One folder for each compute process.
+    processes: PathBuf,
+    id: u64,
+}
+
+/// In the order of the compute driver's nodes, which is ROCm's.
+pub fn boards(root: &Path) -> Vec<Board> {
+    let kfd = root.join("sys/class/kfd/kfd");
+    let mut nodes = numbered(&kfd.join("topology/nodes")).unwrap_or_default();
+    nodes.sort();
+    let board = |(_, node): (u32, PathBuf)| {
+        let properties = text(&node.join("properties"))?;
+        let property = |key: &str| properties.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok());
+        // CPUs are nodes too.
+        property("simd_count ").filter(|&count| count > 0)?;
+        let render = format!("renderD{}", property("drm_render_minor ")?);
+        // A container sees every device in sysfs, but has nodes only for its own.
+        root.join("dev/dri").join(&render).exists().then_some(())?;
+        let folder = root.join("sys/class/drm").join(render).join("device");
+        let model = text(&folder.join("product_name")).filter(|name| !name.is_empty()).unwrap_or("AMD GPU".into());
+        let uuid = property("unique_id ").filter(|&id| id != 0).map(|id| format!("GPU-{id:016x}")).unwrap_or_default();
+        let gpu = Gpu { folder, processes: kfd.join("proc"), id: number(&node.join("gpu_id"))? };
+        Some(Board { whole: Device { model, uuid, driver: Driver::Amd(gpu) }, partitions: Vec::new() })
+    };
+    nodes.into_iter().filter_map(board).collect()
+}
+
+impl Gpu {
+    pub fn memory(&self) -> Result<Reading, DeviceError> {
+        let [total, used] = ["mem_info_vram_total", "mem_info_vram_used"].map(|name| {
+            let path = self.folder.join(name);
+            number(&path).ok_or_else(|| DeviceError(format!("cannot read a number from {}", path.display())))
+        });
+        Ok(Reading { limit_bytes: total?, used_bytes: used?, ..Reading::default() })
+    }
+
+    pub fn tenants(&self) -> Option<Vec<Tenant>> {
+        let tenant = |(pid, folder): (u32, PathBuf)| {
+            let bytes = number(&folder.join(format!("vram_{}", self.id))).filter(|&bytes| bytes > 0)?;
+            Some(Tenant { pid, bytes: Some(bytes) })
+        };
+        Some(numbered(&self.processes)?.into_iter().filter_map(tenant).collect())
+    }
+
+    pub fn link(&self) -> Option<Link> {
+        let first_word = |name: &str| text(&self.folder.join(name))?.split(' ').next()?.parse::<f64>().ok();
+        let generation = |name| Link::generation_of(first_word(name)?);
+        Link::new(
+            generation("current_link_speed")?,
+            first_word("current_link_width")? as u32,
+            generation("max_link_speed")?,
+            first_word("max_link_width")? as u32,
+        )
+    }
+}
+
+fn numbered(folder: &Path) -> Option<Vec<(u32, PathBuf)>> {
+    let entries = std::fs::read_dir(folder).ok()?.flatten();
+    Some(entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path()))).collect())
+}
+
+fn text(path: &Path) -> Option<String> {
+    Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
+}
+
+fn number(path: &Path) -> Option<u64> {
+    text(path)?.parse().ok()
+}

@@ -1,0 +1,43 @@
+//! The host pool's highest use between two questions. The kernel's own marks won't do: they count file cache, and
+//! resetting one would disturb whoever else reads it.
+
+use crate::Host;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// The pause after a reading, as a multiple of what readings cost.
+const REST: u32 = 250;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// Samples on a thread of its own, which ends once this is dropped. It shares no lock, so forking is safe.
+pub struct PeakMeter(Arc<AtomicU64>);
+
+impl PeakMeter {
+    pub fn start() -> Option<Self> {
+        let (host, peak) = (Host::open().ok()?, Arc::new(AtomicU64::new(0)));
+        let shared = Arc::downgrade(&peak);
+        std::thread::Builder::new().name("memwarden-peaks".into()).spawn(move || sample(host, &shared)).ok()?;
+        Some(Self(peak))
+    }
+
+    /// The most bytes seen in use since the last call; zero if no sample fell in that time.
+    pub fn take(&self) -> u64 {
+        self.0.swap(0, Relaxed)
+    }
+}
+
+fn sample(mut host: Host, shared: &Weak<AtomicU64>) {
+    let mut cost = SHORTEST_PAUSE / REST;
+    while let Some(peak) = shared.upgrade() {
+        let began = Instant::now();
+        if let Ok(reading) = host.read() {
+            peak.fetch_max(reading.used_bytes, Relaxed);
+        }
+        drop(peak);
+        // One reading that was kept waiting for a core must not leave a long gap.
+        cost = began.elapsed().min(cost + cost / 4).max(SHORTEST_PAUSE / REST);
+        std::thread::sleep((cost * REST).min(LONGEST_PAUSE));
+    }
+}

@@ -1,0 +1,92 @@
+"""PyTorch's device allocators, read without importing PyTorch, starting a device or opening a context."""
+
+import sys
+from typing import Any
+
+_KINDS = ("npu", "cuda", "xpu", "mps")
+
+
+class Accelerator:
+    """One kind of device. ROCm goes by `cuda`."""
+
+    def __init__(self, torch: Any, kind: str) -> None:
+        self.torch, self.kind, self.module = torch, kind, getattr(torch, kind)
+        self._highest = (0, 0)
+
+    def started(self) -> bool:
+        """Whether the job itself has started it. Until then, most questions would start it."""
+        return self.kind == "mps" or bool(self.module.is_initialized())
+
+    def current(self) -> int:
+        return int(self.module.current_device()) if self.kind != "mps" and self.started() else 0
+
+    def indices(self) -> range:
+        return range(self.module.device_count() if self.started() else 0)
+
+    def _call(self, name: str, *arguments: int) -> Any:
+        """Through the device-neutral API; a backend that it doesn't cover raises, and has its own function."""
+        neutral = getattr(self.torch, "accelerator", None)
+        try:
+            if neutral is not None and neutral.current_accelerator().type == self.kind:
+                return getattr(neutral, name)(*arguments)
+        except (AttributeError, RuntimeError):
+            pass
+        own = getattr(self.module, name, None)
+        return own and own(*arguments)
+
+    def memory(self, index: int) -> tuple[int, int, int, int]:
+        """Bytes allocated, their peak, bytes reserved, and their peak."""
+        stats = self._call("memory_stats", index) if self.started() else {}
+        if self.kind == "mps" and not stats:
+            # Older MPS keeps no peaks, so these are the highest figures that were read.
+            allocated, reserved = self.module.current_allocated_memory(), self.module.driver_allocated_memory()
+            self._highest = max(self._highest[0], allocated), max(self._highest[1], reserved)
+            return allocated, self._highest[0], reserved, self._highest[1]
+        figure = (stats or {}).get
+        return (
+            figure("allocated_bytes.all.current", 0),
+            figure("allocated_bytes.all.peak", 0),
+            figure("reserved_bytes.all.current", 0),
+            figure("reserved_bytes.all.peak", 0),
+        )
+
+    def total(self, index: int) -> int:
+        if self.kind == "mps":
+            return int(self.module.recommended_max_memory())
+        return int(self.module.get_device_properties(index).total_memory)
+
+    def uuid(self, index: int) -> str:
+        return str(getattr(self.module.get_device_properties(index), "uuid", "")) if self.kind == "cuda" else ""
+
+    def reset_peaks(self, index: int) -> None:
+        self._highest = (0, 0)
+        if self.started():
+            self._call("reset_peak_memory_stats", index)
+
+    def empty_cache(self) -> None:
+        if self.started():
+            self._call("empty_cache")
+
+
+_known: dict[str, Accelerator] = {}
+
+
+def accelerator(*, started: bool = False) -> Accelerator | None:
+    """The job's accelerator. With `started`, only one that is in use, which is much cheaper to find out."""
+    torch = sys.modules.get("torch")
+    # Plain attribute access would make PyTorch import a missing backend.
+    backends = getattr(torch, "__dict__", {})
+    for kind in _KINDS:
+        module = backends.get(kind)
+        if module is None:
+            continue
+        if kind == "mps":
+            present = sys.platform == "darwin" and backends["backends"].mps.is_available()
+        else:
+            # Unlike `is_available`, counting leaves CUDA usable in later forks.
+            present = module.is_initialized() or (not started and module.device_count() > 0)
+        if present:
+            if kind not in _known or _known[kind].module is not module:
+                _known[kind] = Accelerator(torch, kind)
+            return _known[kind]
+    return None

@@ -1,0 +1,32 @@
+"""Refusing bad arguments by name."""
+
+import math
+from numbers import Real
+
+_MOST_STEPS = 2**62
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__} {value!r}")
+    return float(value)
+
+
+def threshold(name: str, value: object) -> float:
+    number = _number(name, value)
+    if not 0 < number <= 1:
+        raise ValueError(f"{name} must be in (0,1], got {value}")
+    return number
+
+
+def steps(name: str, value: object, *, least: int) -> int:
+    number = _number(name, value)
+    if not math.isfinite(number) or (number > least and not number.is_integer()):
+        raise ValueError(f"{name} must be a whole number of steps, got {value}")
+    return min(max(least, int(number)), _MOST_STEPS)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__} {value!r}")
+    return value
