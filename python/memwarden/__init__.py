@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from memwarden._readings import print_device_mem_info as print_device_mem_info
     from memwarden._readings import reset_peak_device_memory as reset_peak_device_memory
     from memwarden._stats import Stats as Stats
+    from memwarden.weights import load_into as load_into
+    from memwarden.weights import load_weights as load_weights
 
 # Each public name and its module, which is imported on first use.
 _HOMES = {
@@ -32,6 +34,8 @@ _HOMES = {
     "print_device_mem_info": "_readings",
     "reset_peak_device_memory": "_readings",
     "Stats": "_stats",
+    "load_into": "weights",
+    "load_weights": "weights",
 }
 
 # `import *` and `help()` must work without transformers.

@@ -3,7 +3,6 @@ import logging
 import math
 
 import pytest
-
 from memwarden import Stats
 
 GB = 2**30

@@ -2,6 +2,7 @@
 
 mod monitor;
 mod readings;
+mod weights;
 
 use pyo3::prelude::*;
 
@@ -10,5 +11,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     monitor::register(module)?;
     readings::register(module)?;
+    weights::register(module)?;
     Ok(())
 }

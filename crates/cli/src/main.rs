@@ -1,6 +1,7 @@
 //! The `memwarden` executable.
 
 mod status;
+mod weights;
 
 use clap::{Parser, Subcommand};
 use memwarden_judge::text::printable;
@@ -19,11 +20,14 @@ struct Cli {
 enum Command {
     /// Show each pool's true limit, where it comes from, and its use now
     Status(status::Options),
+    /// Show a safetensors checkpoint's size, the least budget that loads it, and whether it fits here
+    Weights(weights::Options),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Status(options) => status::show(&options),
+        Command::Weights(options) => weights::show(&options),
     };
     result.unwrap_or_else(|error| {
         complain("error", &format!("{error:#}"));

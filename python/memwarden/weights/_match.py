@@ -1,0 +1,162 @@
+"""Which tensor of a checkpoint goes where in a model."""
+
+import logging
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from memwarden._native import Checkpoint
+from memwarden.weights._frameworks import Framework
+
+_log = logging.getLogger("memwarden")
+
+
+class Slot(NamedTuple):
+    """One name of a parameter or buffer, and the attribute that holds it."""
+
+    name: str
+    module: Any
+    attribute: str
+    tensor: Any
+
+
+@dataclass
+class Target:
+    """A tensor of the checkpoint and the slots that it fills. `anew` means that they get new memory."""
+
+    number: int
+    code: str
+    slots: list[Slot]
+    anew: bool
+    tensor: Any = None
+
+
+@dataclass
+class Match:
+    targets: list[Target] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+
+def match(
+    model: Any,
+    checkpoint: Checkpoint,
+    library: Framework,
+    rename: Callable[[str], str | None] | None,
+    path: str | os.PathLike[str],
+) -> Match:
+    """Pairs names and checks every pair. It changes nothing."""
+    slots, unsaved = _slots(model)
+    result = Match()
+    numbers: dict[str, int] = {}
+    prefix = getattr(model, "base_model_prefix", "")
+    for number in range(len(checkpoint)):
+        stored = checkpoint.describe(number)[0]
+        name = stored if rename is None else rename(stored)
+        if name is None:
+            continue
+        # Hugging Face saves a base model with or without the prefix that it has under a head.
+        spellings = [name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")] if prefix else [name]
+        name = next((spelling for spelling in spellings if spelling in slots), None)
+        if name is None:
+            result.unexpected.append(stored)
+        elif numbers.setdefault(name, number) != number:
+            other = checkpoint.describe(numbers[name])[0]
+            raise ValueError(f"{os.fspath(path)}: tensors {other!r} and {stored!r} would both fill {name!r}")
+
+    ties: dict[Hashable, list[Slot]] = {}
+    for slot in slots.values():
+        ties.setdefault(_identity(slot, library.module), []).append(slot)
+    for tied in ties.values():
+        targets = _targets(tied, numbers, checkpoint, path)
+        for target in targets:
+            _check(target, checkpoint, library, path)
+        result.targets += targets
+        if not targets:
+            result.missing += [slot.name for slot in tied]
+    result.missing += [slot.name for slot in unsaved if slot.tensor.is_meta]
+    result.targets.sort(key=lambda target: target.number)
+    return result
+
+
+def _slots(model: Any) -> tuple[dict[str, Slot], list[Slot]]:
+    """The slots that a checkpoint can fill, and the buffers that are never saved.
+
+    Not from `state_dict`, whose hooks may return copies: filling those would change nothing, silently.
+    """
+    saved, unsaved = {}, []
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                slot = Slot(f"{prefix}.{attribute}" if prefix else attribute, module, attribute, tensor)
+                if attribute in module._non_persistent_buffers_set:
+                    unsaved.append(slot)
+                else:
+                    saved[slot.name] = slot
+    return saved, unsaved
+
+
+def _is_plain(tensor: Any, torch: Any) -> bool:
+    """Whether its elements lie in its own memory. Sharded and quantized subclasses only stand for theirs."""
+    if torch.nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _is_freed(tensor: Any) -> bool:
+    """FSDP frees a parameter by shrinking its storage and keeping its shape."""
+    if tensor.is_meta or not tensor.numel():
+        return False
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(last * tensor.element_size() >= tensor.untyped_storage().nbytes())
+
+
+def _identity(slot: Slot, torch: Any) -> Hashable:
+    tensor = slot.tensor
+    if not _is_plain(tensor, torch) or tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    return (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+
+
+def _targets(
+    tied: list[Slot], numbers: dict[str, int], checkpoint: Checkpoint, path: str | os.PathLike[str]
+) -> list[Target]:
+    """One target for slots that share a tensor, unless the checkpoint gives them different values."""
+    targets: list[Target] = []
+    for slot in (slot for slot in tied if slot.name in numbers):
+        number = numbers[slot.name]
+        same = next((target for target in targets if checkpoint.identical(target.number, number)), None)
+        if same:
+            same.slots.append(slot)
+            continue
+        for other in (other for target in targets for other in target.slots):
+            if other.module is slot.module and other.attribute == slot.attribute:
+                raise ValueError(f"{os.fspath(path)}: {other.name!r} and {slot.name!r} differ, but are one module's")
+        if targets:
+            _log.warning("untying %s from %s, since they differ in %s", slot.name, targets[0].slots[0].name, path)
+        targets.append(Target(number, checkpoint.describe(number)[1], [slot], slot.tensor.is_meta or bool(targets)))
+    if targets:
+        taken = {(id(slot.module), slot.attribute) for target in targets[1:] for slot in target.slots}
+        targets[0].slots += [s for s in tied if s.name not in numbers and (id(s.module), s.attribute) not in taken]
+    return targets
+
+
+def _check(target: Target, checkpoint: Checkpoint, library: Framework, path: str | os.PathLike[str]) -> None:
+    name, code, shape, _ = checkpoint.describe(target.number)
+    tensor = target.slots[0].tensor
+    library.require(code, name, path)
+    shape = library.shape(code, shape, name, path)
+    if not _is_plain(tensor, library.module):
+        cause = f"the model has a lazy, sparse, sharded or quantized {type(tensor).__name__} there"
+    elif tuple(tensor.shape) != shape:
+        cause = f"it has the shape {list(shape)}, and the model has {list(tensor.shape)}"
+    elif _is_freed(tensor):
+        cause = "the model's tensor has had its memory freed"
+    elif (stored := library.dtypes[code]) != tensor.dtype and (
+        code == "F4" or not library.module.can_cast(stored, tensor.dtype)
+    ):
+        cause = f"it is {stored}, which would lose its meaning as the model's {tensor.dtype}"
+    else:
+        return
+    raise ValueError(f"{os.fspath(path)}: tensor {name!r} can't be loaded: {cause}")

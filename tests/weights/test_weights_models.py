@@ -1,0 +1,74 @@
+"""Real checkpoints. They are used where the Hugging Face cache has them; MEMWARDEN_TEST_DOWNLOADS=1 fetches them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from memwarden import load_into, load_weights
+from safetensors.torch import load_file
+
+EXAMPLE = [sys.executable, Path(__file__).parents[2] / "examples" / "convert_checkpoint.py"]
+
+
+def fetched(model):
+    offline = not os.environ.get("MEMWARDEN_TEST_DOWNLOADS")
+    try:
+        files = [
+            hf_hub_download(model, name, local_files_only=offline) for name in ("config.json", "model.safetensors")
+        ]
+    except FileNotFoundError:
+        if not offline:
+            raise
+        pytest.skip(f"{model} is not cached: set MEMWARDEN_TEST_DOWNLOADS=1")
+    return Path(files[0]).parent
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("openai-community/gpt2", "AutoModelForCausalLM"), ("google-t5/t5-small", "AutoModelForSeq2SeqLM")],
+)
+def test_tensors_and_logits_are_the_libraries_own(name, kind, sharded, assert_same):
+    folder, auto = fetched(name), getattr(transformers, kind)
+    expected = load_file(folder / "model.safetensors")
+    for path in (folder, sharded(expected, 3)):
+        assert_same(dict(load_weights(path, budget="160M")), expected)
+
+    reference = auto.from_pretrained(folder)
+    with torch.device("meta"):
+        model = auto.from_config(reference.config).eval()
+    assert load_into(model, folder, budget="1M").missing_keys == []
+    ids = torch.arange(100, 108)[None]
+    with torch.no_grad():
+        assert torch.equal(model(ids, labels=ids).logits, reference(ids, labels=ids).logits)
+
+
+def test_a_conversion_streams_under_a_limit_that_kills_the_plain_one(capped, script, tmp_path):
+    source = fetched("facebook/bart-large-cnn") / "model.safetensors"
+    plain = script(f"""
+        from safetensors.torch import load_file, save_file
+        save_file({{k: v.bfloat16() for k, v in load_file({str(source)!r}).items()}}, {str(tmp_path / "plain")!r})
+    """)
+    assert subprocess.run([*capped("768M"), *plain]).returncode == -9
+    subprocess.run([*capped("768M"), *EXAMPLE, source, tmp_path / "out", "--budget", "512M"], check=True)
+    expected = load_file(source)
+    for shard in (tmp_path / "out").glob("*.safetensors"):
+        for name, tensor in load_file(shard).items():
+            assert torch.equal(tensor, expected.pop(name).bfloat16())
+        shard.unlink()
+    assert not expected
+
+
+def test_the_example_quantizes_to_within_half_a_step(saved, tmp_path):
+    torch.manual_seed(0)
+    weights = {"a": torch.randn(1500, 800), "b": torch.zeros(3, 3), "bias": torch.randn(4)}
+    subprocess.run([*EXAMPLE, saved(weights), tmp_path / "out", "--to", "int8", "--shard-mib", "1"], check=True)
+    found = dict(load_weights(tmp_path / "out"))
+    assert torch.equal(found["bias"], weights["bias"]) and len(list((tmp_path / "out").glob("*.safetensors"))) == 2
+    for name in "ab":
+        scale = found[f"{name}.scale"]
+        assert found[name].dtype == torch.int8 and ((found[name] * scale - weights[name]).abs() <= scale * 0.501).all()
