@@ -7,6 +7,8 @@ from memwarden._native import __version__ as __version__
 # Type checkers take this name as true; importing it from `typing` would cost more than the whole package.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from memwarden._bandwidth import measure_bandwidth as measure_bandwidth
+    from memwarden._bandwidth import profile_transfer_bandwidth as profile_transfer_bandwidth
     from memwarden._cleanup import GarbageCollectionCallback as GarbageCollectionCallback
     from memwarden._guard import Guard as Guard
     from memwarden._huggingface import MemoryWarningCallback as MemoryWarningCallback
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 # Each public name and its module, which is imported on first use.
 _HOMES = {
+    "measure_bandwidth": "_bandwidth",
+    "profile_transfer_bandwidth": "_bandwidth",
     "GarbageCollectionCallback": "_cleanup",
     "Guard": "_guard",
     "MemoryWarningCallback": "_huggingface",

@@ -1,5 +1,6 @@
 """PyTorch's device allocators, read without importing PyTorch, starting a device or opening a context."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -66,6 +67,14 @@ class Accelerator:
     def empty_cache(self) -> None:
         if self.started():
             self._call("empty_cache")
+
+    def empty_pinned_cache(self) -> None:
+        """It has had three names."""
+        places = (getattr(self.torch, "accelerator", None), "empty_host_cache"), (self.module, "host_empty_cache")
+        for owner, name in (*places, (self.torch._C, "_host_emptyCache")):
+            with contextlib.suppress(AttributeError, RuntimeError):
+                getattr(owner, name)()
+                return
 
 
 _known: dict[str, Accelerator] = {}

@@ -1,5 +1,5 @@
 import os
-from typing import TypedDict
+from typing import Any, Literal, TypedDict
 
 __version__: str
 
@@ -60,3 +60,20 @@ class Filler:
 
 class Meter:
     def stop(self) -> int | None: ...
+
+class Bandwidth:
+    def seconds(
+        self,
+        nbytes: float,
+        direction: Literal["host_to_device", "device_to_host", "both", "host_to_host"] | None = None,
+        *,
+        pinned: bool | None = None,
+    ) -> float:
+        """How long a copy of `nbytes` should take, from the fitted latency and rate."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """Everything, as `memwarden bandwidth --json` gives it."""
+
+def copy_rate(copies: object, way: str, bytes: int) -> float | None: ...
+def sweep_device(copies: object, largest: int | str, gpus: Gpus) -> Bandwidth: ...
+def sweep_host(largest: int | str) -> Bandwidth: ...

@@ -56,3 +56,15 @@ def driver(libraries, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return Driver(tmp_path / "nvml")
+
+
+@pytest.fixture
+def with_double(script, monkeypatch):
+    """`with_double(source)` runs a script whose `torch` is the double, and gives the lines that it printed."""
+    monkeypatch.setenv("PYTHONPATH", str(HERE / "double"), prepend=os.pathsep)
+
+    def run(source, kind="cuda", old=False):
+        environment = {**os.environ, "DOUBLE_KIND": kind, "DOUBLE_OLD": "1" * old}
+        return subprocess.check_output(script(source), env=environment, text=True).splitlines()
+
+    return run

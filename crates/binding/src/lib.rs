@@ -1,5 +1,6 @@
 //! The Python extension module, `memwarden._native`.
 
+mod bandwidth;
 mod monitor;
 mod readings;
 mod weights;
@@ -9,6 +10,7 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    bandwidth::register(module)?;
     monitor::register(module)?;
     readings::register(module)?;
     weights::register(module)?;

@@ -1,5 +1,6 @@
 //! The `memwarden` executable.
 
+mod bandwidth;
 mod status;
 mod weights;
 
@@ -22,12 +23,15 @@ enum Command {
     Status(status::Options),
     /// Show a safetensors checkpoint's size, the least budget that loads it, and whether it fits here
     Weights(weights::Options),
+    /// Measure how fast data moves between the host and an accelerator
+    Bandwidth(bandwidth::Options),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Status(options) => status::show(&options),
         Command::Weights(options) => weights::show(&options),
+        Command::Bandwidth(options) => bandwidth::show(&options),
     };
     result.unwrap_or_else(|error| {
         complain("error", &format!("{error:#}"));

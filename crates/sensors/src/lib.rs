@@ -2,11 +2,13 @@
 
 mod cpu;
 mod devices;
+mod host_copies;
 mod peak_meter;
 mod reading;
 mod slurm;
 pub use cpu::CpuMeter;
 pub use devices::{Device, DeviceError, Devices, Tenant};
+pub use host_copies::{host_free_bytes, measure_host_copies};
 pub use peak_meter::PeakMeter;
 pub use reading::{Error, Reading, Result};
 pub use slurm::slurm_limit;

@@ -1,1 +1,3 @@
 //! A summary as text, page, live view and metrics.
+
+pub mod bandwidth;
