@@ -1,6 +1,24 @@
 //! Events, forecast, diagnosis and summary, with no clock and no I/O.
+//!
+//! Everything here is a fold over [`Event`]s, so a month-long job is a quick test, and a recording reproduces
+//! a judgement.
 
 pub mod bandwidth;
+pub mod diagnosis;
+pub mod event;
+pub mod evidence;
+pub mod finding;
+pub mod forecast;
+mod judge;
+mod outcome;
+mod pressure;
+pub mod progress;
 pub mod size;
 pub mod step_warnings;
+pub mod summary;
 pub mod text;
+
+pub use event::{Event, Fact};
+pub use judge::Judge;
+pub use outcome::Outcome;
+pub use summary::Summary;

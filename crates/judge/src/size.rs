@@ -67,6 +67,12 @@ pub fn format_span(seconds: f64) -> String {
     format!("{value:.*} {name}", usize::from(value < 9.95))
 }
 
+/// `25.0 MiB/s` or `1.20 GiB/h`, in the unit that suits growth seen over `window_s`.
+pub fn format_rate(bytes_per_s: f64, window_s: f64) -> String {
+    let (length, name) = time_unit(window_s);
+    format!("{}/{}", format_size((bytes_per_s * length) as u64), name.replace("days", "day"))
+}
+
 /// `4,100`.
 pub fn format_count(count: u64) -> String {
     match count {

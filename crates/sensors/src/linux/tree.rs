@@ -14,6 +14,8 @@ pub struct Member {
     pub memory: Memory,
     /// How far it rose above its present size, and fell again, between the last two scans.
     pub unseen_peak: u64,
+    /// How much it grew between the last two scans.
+    pub gained: u64,
     /// Anonymous bytes that it shared with its parent when first seen.
     inherited: u64,
     stat_file: Option<File>,
@@ -34,7 +36,7 @@ impl Member {
     fn refresh(&mut self, pid: u32) -> bool {
         let stat = self.stat_file.as_ref().map_or_else(|| Process(pid).stat(), Stat::read);
         let Some(stat) = stat.filter(|stat| !stat.ended) else { return false };
-        self.unseen_peak = 0;
+        (self.unseen_peak, self.gained) = (0, 0);
         let faults = stat.minor_faults.saturating_sub(self.stat.minor_faults);
         if (faults > 0 || stat.resident_bytes != self.stat.resident_bytes)
             && let Some(memory) = Process(pid).memory()
@@ -45,6 +47,7 @@ impl Member {
                 let now = memory.anon + memory.shared + memory.file.max(self.memory.file);
                 self.unseen_peak = memory.resident_high_water.saturating_sub(now).min(proven);
             }
+            self.gained = memory.anon.saturating_sub(self.memory.anon);
             self.memory = memory;
         }
         if !stat.forked {
@@ -59,6 +62,8 @@ pub struct Tree {
     ancestor: u32,
     members: BTreeMap<u32, Member>,
     strangers: HashSet<u32>,
+    /// Strangers that the last listing found gone.
+    departed: HashSet<u32>,
     loadavg: Option<KernelFile>,
     newest_pid: Vec<u8>,
 }
@@ -68,7 +73,14 @@ impl Tree {
     pub fn below(ancestor: u32, excluded: &[u32]) -> Self {
         let strangers = excluded.iter().copied().chain([ancestor]).collect();
         let loadavg = KernelFile::open("/proc/loadavg".into()).ok();
-        Self { ancestor, members: BTreeMap::new(), strangers, loadavg, newest_pid: Vec::new() }
+        Self {
+            ancestor,
+            members: BTreeMap::new(),
+            strangers,
+            departed: HashSet::new(),
+            loadavg,
+            newest_pid: Vec::new(),
+        }
     }
 
     /// `root` and its descendants.
@@ -85,6 +97,10 @@ impl Tree {
     /// Processes that were seen and are not the job's.
     pub fn strangers(&self) -> &HashSet<u32> {
         &self.strangers
+    }
+
+    pub fn was_stranger(&self, pid: u32) -> bool {
+        self.strangers.contains(&pid) || self.departed.contains(&pid)
     }
 
     /// Keeps a child of the ancestor, and its descendants, out of the job.
@@ -114,7 +130,7 @@ impl Tree {
     fn discover(&mut self) {
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let listed: HashSet<u32> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-        self.strangers.retain(|pid| listed.contains(pid));
+        self.departed = self.strangers.extract_if(|pid| !listed.contains(pid)).collect();
         let is_new = |pid: &&u32| !self.strangers.contains(pid) && !self.members.contains_key(pid);
         let mut new: BTreeMap<u32, Stat> =
             listed.iter().filter(is_new).filter_map(|&pid| Some((pid, Process(pid).stat()?))).collect();
@@ -140,6 +156,9 @@ impl Tree {
         let parents = self.members.get(&stat.parent).map_or(0, |parent| parent.memory.anon);
         let inherited = if stat.forked { memory.anon.min(parents) } else { 0 };
         let stat_file = (self.members.len() < MOST_OPEN_FILES).then(|| Process(pid).open("stat")).flatten();
-        self.members.insert(pid, Member { stat, memory, unseen_peak: 0, inherited, stat_file });
+        self.members.insert(
+            pid,
+            Member { stat, memory, unseen_peak: 0, gained: memory.anon - inherited, inherited, stat_file },
+        );
     }
 }

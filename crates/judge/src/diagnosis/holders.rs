@@ -1,0 +1,119 @@
+//! Comparing two censuses, to find the names that grew.
+
+use crate::evidence::{Census, Node};
+use std::collections::HashMap;
+
+pub struct Holder<'a> {
+    /// `trainer.seen_logits`.
+    pub path: String,
+    pub node: &'a Node,
+    pub gained: f64,
+    pub graph_gained: f64,
+    pub graph_nodes_gained: f64,
+    /// It has more items or autograd nodes, so it is no variable that merely happens to be larger now.
+    pub accumulates: bool,
+}
+
+struct Named<'a> {
+    scope: &'a str,
+    path: String,
+    node: &'a Node,
+}
+
+fn named(census: &Census) -> Vec<Named<'_>> {
+    let mut all: Vec<Named> = Vec::new();
+    for node in &census.nodes {
+        let (scope, path) = match node.parent.and_then(|parent| all.get(parent)) {
+            Some(parent) if parent.path.len() < 400 => (parent.scope, format!("{}{}", parent.path, node.label)),
+            _ => (node.scope.as_str(), node.label.clone()),
+        };
+        all.push(Named { scope, path, node });
+    }
+    all
+}
+
+/// The most specific names that each gained at least `least` bytes, or whose graph lengthened.
+pub fn grown<'a>(earlier: &Census, later: &'a Census, least: f64) -> Vec<Holder<'a>> {
+    let (old, new) = (named(earlier), named(later));
+    let old: HashMap<_, _> = old.iter().map(|it| ((it.scope, it.path.as_str()), it.node)).collect();
+    let nothing = Node::default();
+    let compare = |index: usize| {
+        let Named { scope, path, node } = &new[index];
+        let before = old.get(&(*scope, path.as_str())).copied();
+        // What the earlier walk never reached was not empty.
+        let before = before.or((node.stage < earlier.stages).then_some(&nothing))?;
+        let gain = |value: fn(&Node) -> u64| value(node) as f64 - value(before) as f64;
+        let (gained, items) = (gain(|it| it.bytes), gain(|it| it.items));
+        let longer = items > 0.0 && items / node.items as f64 >= 0.3 * gained / node.bytes as f64;
+        let graph_nodes_gained = gain(|it| it.graph_nodes);
+        let holder = Holder {
+            path: path.clone(),
+            node,
+            gained,
+            graph_gained: gain(|it| it.graph_bytes),
+            graph_nodes_gained,
+            accumulates: before.bytes > 0 && (longer || graph_nodes_gained > 0.0),
+        };
+        let lengthened = holder.accumulates && graph_nodes_gained > 0.02 * node.graph_nodes as f64;
+        (gained >= least || lengthened).then_some((index, longer, holder))
+    };
+    let below = |parent: Option<usize>| {
+        let start = parent.map_or(0, |parent| parent + 1);
+        (start..new.len()).filter(|&index| new[index].node.parent == parent).filter_map(compare).collect::<Vec<_>>()
+    };
+
+    let (mut open, mut holders) = (below(None), Vec::new());
+    while let Some((index, longer, holder)) = open.pop() {
+        let parts = if longer { Vec::new() } else { below(Some(index)) };
+        if !parts.is_empty() && parts.iter().map(|part| part.2.gained).sum::<f64>() >= 0.6 * holder.gained {
+            open.extend(parts);
+        } else {
+            holders.push(holder);
+        }
+    }
+    holders
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn census(stages: u8, nodes: &[(Option<usize>, &str, u64, u64)]) -> Census {
+        let node = |&(parent, label, bytes, items): &(_, &str, _, _)| Node {
+            parent,
+            label: label.into(),
+            bytes,
+            items,
+            ..Node::default()
+        };
+        Census { stages, nodes: nodes.iter().map(node).collect(), ..Census::default() }
+    }
+
+    fn paths(earlier: &Census, later: &Census) -> Vec<String> {
+        grown(earlier, later, 50.0).into_iter().map(|holder| holder.path).collect()
+    }
+
+    #[test]
+    fn the_collection_that_lengthens_is_named_and_not_the_large_one() {
+        let at = |count: u64| {
+            let (bytes, top) = (count * 100, Some(0));
+            census(
+                1,
+                &[
+                    (None, "t", 9000 + bytes, 0),
+                    (top, ".model", 9000, 0),
+                    (top, ".seen", bytes, count),
+                    (Some(2), "[*]", bytes, 0),
+                ],
+            )
+        };
+        assert_eq!(paths(&at(5), &at(9)), ["t.seen"]);
+    }
+
+    #[test]
+    fn what_a_cut_walk_missed_is_not_growth() {
+        let later = census(1, &[(None, "table", 9000, 4)]);
+        assert!(paths(&census(0, &[]), &later).is_empty());
+        assert_eq!(paths(&census(1, &[]), &later), ["table"]);
+    }
+}

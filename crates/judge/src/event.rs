@@ -1,0 +1,151 @@
+//! What is recorded. These types are the recording's format: add fields with defaults, and never rename one.
+
+use crate::evidence::{Census, Crash, ProcessInfo, Snapshot, Survey, Trace};
+use crate::finding::{Alert, Cause, Withdrawal};
+use serde::{Deserialize, Serialize};
+
+pub const FORMAT: u32 = 1;
+pub const HOST: &str = "host";
+pub const SHM: &str = "shm";
+/// Virtual memory under `ulimit -v`.
+pub const ADDRESS_SPACE: &str = "address_space";
+pub const DEFAULT_THRESHOLD: f64 = 0.9;
+
+/// A fact, `t` seconds after the job's start.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "(f64, Fact)")]
+pub struct Event {
+    pub t: f64,
+    pub fact: Fact,
+}
+
+impl From<(f64, Fact)> for Event {
+    fn from((t, fact): (f64, Fact)) -> Self {
+        Self { t, fact }
+    }
+}
+
+impl Serialize for Event {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.t, &self.fact).serialize(serializer)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fact {
+    Start(Start),
+    Limit(Limit),
+    Sample(Sample),
+    /// Modules are still being imported, so growth until now is no trend.
+    StartingUp {
+        /// A trainer is loaded, and will report steps.
+        expects_steps: bool,
+    },
+    Progress(Progress),
+    Process(ProcessInfo),
+    Snapshot(Snapshot),
+    Survey(Survey),
+    Census(Census),
+    Trace(Trace),
+    Crash(Crash),
+    OomKill(OomKill),
+    Alert(Alert),
+    Withdrawal(Withdrawal),
+    /// The diagnosis as it then stood, replacing any earlier one.
+    Causes(Vec<Cause>),
+    /// Something that memwarden could not see or do.
+    Note(String),
+    End(End),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    pub format: u32,
+    pub version: String,
+    pub node: String,
+    pub unix_time: f64,
+    /// With secrets masked.
+    pub command: Vec<String>,
+    pub threshold: Option<f64>,
+}
+
+/// A pool's limit from now on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limit {
+    pub pool: String,
+    pub bytes: u64,
+    pub source: String,
+    pub swap_bytes: u64,
+    /// A kill here takes every process, the supervisor too.
+    pub kills_as_group: bool,
+}
+
+impl Limit {
+    /// Where memory really runs out.
+    pub fn ceiling(&self) -> u64 {
+        self.bytes.saturating_add(self.swap_bytes)
+    }
+}
+
+/// A pool's use since its last sample. `floor` and `peak` count what can't be reclaimed, in RAM or in swap.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    pub pool: String,
+    pub floor: u64,
+    pub peak: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub shared: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cache: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub swap: u64,
+    /// Bytes a second that were evicted and read again. Measured only near the limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub refault_rate: u64,
+    /// The share of the time in which every task waited for memory. Measured only near the limit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stalled: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub step: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub total: Option<u64>,
+    /// These are a DataLoader's batches, in a job that has no optimizer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub batches: bool,
+}
+
+/// The kernel's OOM killer ended a process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OomKill {
+    /// The victim was one of the job's processes.
+    pub of_job: bool,
+    pub pid: Option<u32>,
+}
+
+/// How the job ended. Both are null for a job that is not our child.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct End {
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+}
+
+impl End {
+    /// The status as a shell gives it.
+    pub fn status(&self) -> Option<i32> {
+        self.signal.map(|signal| signal.saturating_add(128)).or(self.exit_code)
+    }
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

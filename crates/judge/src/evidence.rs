@@ -1,0 +1,174 @@
+//! The recorded evidence that a diagnosis draws on. Like events, these types are part of the recording's format.
+
+use crate::event::is_default;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProcessInfo {
+    pub pid: u32,
+    pub parent: u32,
+    /// The script or program.
+    pub name: String,
+    pub rank: Option<u32>,
+    /// It shares pages with its parent.
+    pub forked: bool,
+    /// It fetches for a DataLoader.
+    pub worker: bool,
+}
+
+impl ProcessInfo {
+    /// `train.py (pid 41, rank 1)`.
+    pub fn label(&self) -> String {
+        let role = if self.worker { "a DataLoader worker of " } else { "" };
+        let rank = self.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
+        format!("{role}{} (pid {}{rank})", self.name, self.pid)
+    }
+}
+
+/// The job's processes and the host pool, read together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    pub used: u64,
+    pub shared: u64,
+    pub kernel: u64,
+    /// The number of the job's processes, and the anonymous bytes that are surely their own.
+    pub count: u32,
+    pub own: u64,
+    /// The most that forked processes can have copied from their parents, beyond `own`.
+    pub maybe_copied: u64,
+    /// The largest processes.
+    pub processes: Vec<ProcessUse>,
+}
+
+/// A process's id, its own anonymous bytes, and the shared memory that it maps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ProcessUse(pub u32, pub u64, pub u64);
+
+/// Costly readings from outside, taken only on suspicion.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Survey {
+    /// Bytes that forked processes have copied from their parents.
+    pub copied: Option<u64>,
+    /// Programs under the same limit that are not the job's, largest first.
+    pub neighbours: Vec<Group>,
+    /// The fullest folder in `/dev/shm`.
+    pub shm_folder: Option<Group>,
+}
+
+/// Things of one name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Group {
+    pub name: String,
+    pub count: u64,
+    pub bytes: u64,
+}
+
+/// What one Python process holds, by name. It has names and sizes, never values.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Census {
+    pub pid: u32,
+    /// The pool whose bytes were counted.
+    pub pool: String,
+    /// The process's use of that pool.
+    pub used: u64,
+    /// Parents come before their children.
+    pub nodes: Vec<Node>,
+    /// How many stages of the walk were finished, of [`Census::STAGES`]: the user's variables, then libraries'.
+    pub stages: u8,
+    /// Unreachable objects, by their commonest class; null if they were not counted.
+    pub garbage: Option<Group>,
+    pub collector_enabled: bool,
+    /// Free bytes that glibc keeps.
+    pub malloc_free: Option<u64>,
+    /// PyTorch's page-locked host memory, its cache included.
+    pub pinned: Option<u64>,
+    pub took_s: f64,
+}
+
+impl Census {
+    pub const STAGES: u8 = 2;
+}
+
+/// A name, and all that is first reached through it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    /// An index into the census's nodes; null for a variable.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parent: Option<usize>,
+    /// `trainer`, `.seen_logits`, `['loss']`, or `[*]` for a collection's items.
+    pub label: String,
+    /// For a variable: its module or function.
+    #[serde(skip_serializing_if = "is_default")]
+    pub scope: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stage: u8,
+    pub bytes: u64,
+    /// Its length, if it is a collection.
+    #[serde(skip_serializing_if = "is_default")]
+    pub items: u64,
+    /// The class of what the name refers to.
+    pub class: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tensors: u64,
+    /// Autograd nodes behind its tensors, and the part of `bytes` that they keep alive.
+    #[serde(skip_serializing_if = "is_default")]
+    pub graph_nodes: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub graph_bytes: u64,
+}
+
+/// A line of the user's own code.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Site {
+    pub file: String,
+    pub line: u32,
+    pub function: String,
+    /// The library function beneath it.
+    pub calling: Option<String>,
+}
+
+/// Where a process was while its memory rose.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Trace {
+    /// A later trace of the same episode replaces this one.
+    pub episode: u64,
+    pub pid: u32,
+    /// Rises that had not been released at the highest point.
+    pub at_peak: Vec<Rise>,
+    /// Rises that had not been released when the trace ended.
+    pub kept: Vec<Rise>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rise {
+    /// Null where the stack was not caught in the act.
+    pub site: Option<Site>,
+    pub bytes: u64,
+}
+
+/// A Python process ended on an error that stands for a lack of memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Crash {
+    pub pid: u32,
+    pub kind: CrashKind,
+    pub site: Option<Site>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CrashKind {
+    AllocationRefused,
+    SharedMemoryFull,
+    /// Out of file descriptors while passing tensors between processes.
+    TooManySharedTensors,
+    TooManyOpenFiles,
+}

@@ -1,0 +1,160 @@
+//! When will a pool's peaks reach its limit? Says so, says again when the answer changes much, and takes it back.
+
+mod curve;
+mod history;
+mod trend;
+
+pub use history::History;
+pub use trend::{Envelope, Trend};
+
+use crate::finding::Reason;
+use crate::progress::Pace;
+use trend::Search;
+
+/// A forecast looks this many times its evidence ahead, so it first comes with 60% of the time left. Speaking
+/// sooner would alarm on every buffer that fills a fraction of the room.
+const REACH: f64 = 1.6;
+/// A trend is noticed this much sooner, and must come true for a while before it is announced.
+const TRIAL_REACH: f64 = 1.4;
+const TRIAL_SHARE_OF_WINDOW: f64 = 0.15;
+/// A standing forecast is kept up on weaker evidence.
+const REACH_ONCE_WARNED: f64 = 4.0;
+/// Before a trainer's first step, growth is loading, unless the limit is close.
+const REACH_WHILE_LOADING: f64 = 0.3;
+/// The least evidence: a few steps and enough seconds to sample, or more seconds where there are no steps.
+const LEAST_STEPS: f64 = 4.0;
+const SHORTEST_WINDOW_S: f64 = 2.5;
+const SHORTEST_WINDOW_WITHOUT_STEPS_S: f64 = 4.5;
+/// Seen from outside, a framework's imports look like a leak for about this long.
+const SHORTEST_WINDOW_UNAIDED_S: f64 = 8.0;
+
+/// What is known about the job's start-up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StartUp {
+    pub ended_at: f64,
+    pub reported: bool,
+    pub expects_steps: bool,
+}
+
+pub enum Change {
+    Said(Trend),
+    Withdrawn(Reason),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Forecaster {
+    pub history: History,
+    /// The forecast last said aloud, and the latest trend that bore it out.
+    standing: Option<(Trend, Trend)>,
+    /// A trend not yet announced.
+    on_trial: Option<Trend>,
+    /// The height of the last rise that came to nothing. Only growth beyond it is news.
+    harmless_height: f64,
+    /// The time and the peak at the last search.
+    searched: (f64, f64),
+}
+
+impl Forecaster {
+    /// The latest trend behind a standing forecast.
+    pub fn trend(&self) -> Option<Trend> {
+        self.standing.map(|(_, latest)| latest)
+    }
+
+    pub fn withdraw(&mut self, reason: Reason) -> Option<Change> {
+        self.standing.take().map(|_| Change::Withdrawn(reason))
+    }
+
+    pub fn judge(&mut self, ceiling: f64, start_up: StartUp, pace: &Pace) -> Option<Change> {
+        let (now, peak) = self.history.last().map(|last| (last.end, last.peak.bytes))?;
+        let origin = start_up.ended_at;
+        if now - self.searched.0 < 0.015 * (now - origin) && peak < self.searched.1 + 0.01 * ceiling {
+            return None;
+        }
+        self.searched = (now, peak);
+
+        let (shortest_window_s, reach) = match pace.latest() {
+            Some(_) => (SHORTEST_WINDOW_S, REACH),
+            None if start_up.expects_steps => (SHORTEST_WINDOW_WITHOUT_STEPS_S, REACH_WHILE_LOADING),
+            None if start_up.reported => (SHORTEST_WINDOW_WITHOUT_STEPS_S, REACH),
+            None => (SHORTEST_WINDOW_UNAIDED_S, REACH),
+        };
+        let speaking_reach = reach;
+        let reach = if self.standing.is_some() { REACH_ONCE_WARNED } else { reach * TRIAL_REACH };
+        let search = Search { history: &self.history, ceiling, origin, now, shortest_window_s, reach };
+        let found = search.run().filter(|trend| has_evidence(trend, pace));
+        let finish_s = found.and_then(|trend| pace.time_to_finish(trend.since, now)).unwrap_or(f64::INFINITY);
+
+        match (self.standing, found) {
+            (None, Some(trend)) => {
+                let proven = self.passes_trial(trend) && peak > self.harmless_height;
+                let due = trend.eta_s <= speaking_reach * trend.window_s() && trend.eta_s < finish_s;
+                if proven && due { self.say(trend) } else { None }
+            }
+            (None, None) => {
+                self.on_trial.take_if(|trend| now - trend.at > 2.0 * TRIAL_SHARE_OF_WINDOW * trend.window_s());
+                None
+            }
+            // At the limit, growth stops because it must.
+            (Some((_, latest)), _) if peak < 0.97 * ceiling && self.has_stopped(&latest, now) => {
+                self.harmless_height = self.history.highest(latest.since, now).unwrap_or(0.0) + 0.01 * ceiling;
+                self.withdraw(Reason::GrowthStopped)
+            }
+            (Some(_), Some(trend)) if trend.eta_s > 1.3 * finish_s => self.withdraw(Reason::FinishesFirst),
+            (Some((said, _)), Some(trend)) if differs_much(&said, &trend) => self.say(trend),
+            (Some((said, latest)), found) => {
+                self.standing = Some((said, found.unwrap_or(latest)));
+                None
+            }
+        }
+    }
+
+    /// Growth that is slowing, or that noise made up, puts the end off again and again; a leak keeps its date.
+    fn passes_trial(&mut self, trend: Trend) -> bool {
+        let first = *self.on_trial.get_or_insert(trend);
+        if trend.at - first.at < TRIAL_SHARE_OF_WINDOW * first.window_s() {
+            return false;
+        }
+        let kept_its_date = trend.at + trend.eta_s <= first.at + 1.12 * first.eta_s;
+        if !kept_its_date {
+            self.on_trial = Some(trend);
+        }
+        kept_its_date
+    }
+
+    fn say(&mut self, trend: Trend) -> Option<Change> {
+        self.on_trial = None;
+        self.standing = Some((trend, trend));
+        Some(Change::Said(trend))
+    }
+
+    /// Neither envelope has gained a fair part of what the trend promised, for longer than a pause would last.
+    fn has_stopped(&self, trend: &Trend, now: f64) -> bool {
+        let span = (0.35 * trend.window_s()).max(now - trend.at);
+        let (earlier, middle) = (now - 1.5 * span, now - span);
+        let gained = |later: Option<f64>, before: Option<f64>| later.zip(before).map_or(0.0, |(a, b)| a - b);
+        let peaks = gained(self.history.highest(now - span / 2.0, now), self.history.highest(earlier, middle));
+        let floor = gained(self.history.lowest(now - span / 2.0, now), self.history.lowest(earlier, middle));
+        now - trend.at > 0.1 * trend.window_s() && peaks.max(floor) < 0.2 * trend.bytes_per_s * span
+    }
+}
+
+/// Growth within a few slow steps may be one step's own rise. A long evaluation or a job that has stopped
+/// stepping is judged as one with no steps.
+fn has_evidence(trend: &Trend, pace: &Pace) -> bool {
+    let Some((first, last)) = pace.span() else { return true };
+    let steps_so_far = pace.steps_between(first, last);
+    let step_s = if steps_so_far >= 1.0 { (last - first) / steps_so_far } else { first };
+    pace.steps_between(trend.since, trend.at) >= LEAST_STEPS
+        || trend.window_s() >= (LEAST_STEPS * step_s).max(SHORTEST_WINDOW_WITHOUT_STEPS_S)
+}
+
+fn differs_much(said: &Trend, now: &Trend) -> bool {
+    let left_as_said = said.eta_s - (now.at - said.at);
+    let gap = (now.eta_s - left_as_said).abs();
+    gap > 0.5 * now.eta_s.max(left_as_said) && gap > 0.2 * (said.eta_s + said.window_s())
+}
+
+/// How often the forecast needs a sample, `age_s` into a job. A recording's size follows from this.
+pub fn sample_interval_s(age_s: f64) -> f64 {
+    (age_s / 300.0).clamp(0.2, 60.0)
+}

@@ -1,0 +1,135 @@
+//! The one account of a job that every view draws on. Serialised, it is `report --json`.
+
+use crate::event::{End, Event, FORMAT, Fact, HOST, Limit, Progress, SHM, Sample};
+use crate::evidence::ProcessInfo;
+use crate::finding::{Alert, Cause};
+use crate::outcome::Outcome;
+use crate::progress::Pace;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Pool {
+    pub name: String,
+    pub limit_bytes: u64,
+    pub limit_source: String,
+    pub swap_bytes: u64,
+    pub peak_bytes: u64,
+    #[serde(skip)]
+    pub kills_as_group: bool,
+    #[serde(skip)]
+    pub latest: Sample,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Summary {
+    pub format: u32,
+    pub outcome: Outcome,
+    pub exit_code: Option<i32>,
+    pub duration_s: f64,
+    pub restarts: u32,
+    pub command: Vec<String>,
+    pub node: String,
+    pub steps: Option<u64>,
+    pub total_steps: Option<u64>,
+    pub pools: Vec<Pool>,
+    pub alerts: Vec<Alert>,
+    pub causes: Vec<Cause>,
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    pub unix_time: f64,
+    #[serde(skip)]
+    pub end: Option<End>,
+    #[serde(skip)]
+    pub pace: Pace,
+    #[serde(skip)]
+    pub processes: BTreeMap<u32, ProcessInfo>,
+    /// When the kernel last killed one of the job's processes, and which, if that is known.
+    #[serde(skip)]
+    pub last_kill: Option<(f64, Option<u32>)>,
+}
+
+impl Summary {
+    pub fn new() -> Self {
+        Self { format: FORMAT, ..Self::default() }
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.name == name)
+    }
+
+    /// What the job counts its progress in.
+    pub fn step_word(&self) -> &'static str {
+        if self.pace.latest().is_some_and(|progress| progress.batches) { "batch" } else { "step" }
+    }
+
+    /// The pool that was nearly full when a recording with no end stopped.
+    pub fn stopped_near_limit(&self) -> Option<&Pool> {
+        let near = |pool: &&Pool| pool.latest.peak as f64 >= 0.75 * pool.limit_bytes as f64;
+        self.pool(HOST).filter(near).filter(|_| self.outcome == Outcome::Unknown && self.end.is_none())
+    }
+
+    pub fn note(&mut self, note: &str) {
+        if !self.notes.iter().any(|known| known == note) {
+            self.notes.push(note.to_owned());
+        }
+    }
+
+    pub fn observe(&mut self, event: &Event) {
+        let t = event.t;
+        if self.end.is_none() {
+            self.duration_s = self.duration_s.max(t);
+        }
+        match &event.fact {
+            Fact::Start(start) => {
+                (self.command, self.node) = (start.command.clone(), start.node.clone());
+                self.unix_time = start.unix_time;
+            }
+            Fact::Limit(limit) => self.set_limit(limit),
+            Fact::Sample(sample) => {
+                if let Some(pool) = self.pools.iter_mut().find(|pool| pool.name == sample.pool) {
+                    pool.peak_bytes = pool.peak_bytes.max(sample.peak);
+                    pool.latest.clone_from(sample);
+                }
+            }
+            Fact::Progress(progress) => self.set_progress(t, *progress),
+            Fact::Process(info) => drop(self.processes.insert(info.pid, info.clone())),
+            Fact::OomKill(kill) if kill.of_job => self.last_kill = Some((t, kill.pid)),
+            Fact::OomKill(_) => self.note("the kernel killed a process that is not this job's, for lack of memory"),
+            Fact::Alert(alert) => self.alerts.push(alert.clone()),
+            Fact::Withdrawal(withdrawal) => {
+                let same = |alert: &&mut Alert| alert.kind == withdrawal.kind && alert.pool == withdrawal.pool;
+                self.alerts.iter_mut().filter(same).for_each(|alert| _ = alert.withdrawn_at_s.get_or_insert(t));
+            }
+            Fact::Causes(causes) => self.causes.clone_from(causes),
+            Fact::Note(note) => self.note(note),
+            Fact::End(end) => self.finish(t, *end),
+            _ => {}
+        }
+    }
+
+    fn set_limit(&mut self, limit: &Limit) {
+        self.pools.retain(|pool| pool.name != limit.pool || pool.limit_source == limit.source);
+        if self.pool(&limit.pool).is_none() {
+            self.pools.push(Pool { name: limit.pool.clone(), limit_source: limit.source.clone(), ..Pool::default() });
+            self.pools.sort_by_key(|pool| (pool.name != HOST, pool.name != SHM));
+        }
+        for pool in self.pools.iter_mut().filter(|pool| pool.name == limit.pool) {
+            (pool.limit_bytes, pool.swap_bytes) = (limit.bytes, limit.swap_bytes);
+            pool.kills_as_group = limit.kills_as_group;
+        }
+    }
+
+    fn set_progress(&mut self, t: f64, progress: Progress) {
+        self.pace.observe(t, progress);
+        (self.steps, self.total_steps) = (Some(progress.step), progress.total);
+    }
+
+    fn finish(&mut self, t: f64, end: End) {
+        let since_kill = self.last_kill.map(|(at, _)| (t - at, self.pace.steps_between(at, t)));
+        (self.end, self.exit_code, self.outcome) = (Some(end), end.status(), Outcome::of(end, since_kill));
+        if since_kill.is_some() && self.outcome != Outcome::OomKilled {
+            self.note("the kernel killed one of the job's processes for lack of memory, and the job went on");
+        }
+    }
+}
