@@ -1,0 +1,75 @@
+"""The census: what this process holds, by name.
+
+It runs none of the job's code, frees nothing, and reports names and sizes, never values. Large collections are
+sampled, so its cost follows the shape of the data and not its size.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from contextlib import nullcontext, suppress
+from time import monotonic
+from typing import Any
+
+from .. import link
+from . import garbage, heap, roots
+from .budget import Budget, Spent
+from .names import Names
+from .walk import Walk
+
+# How many of a collection's items are looked at: in a first look, in a thorough one, and inside libraries.
+QUICK_SAMPLE, THOROUGH_SAMPLE, LIBRARY_SAMPLE = 256, 2048, 16
+
+
+def serve(pool: str, stages: str, most_bytes: str) -> None:
+    census, files = take(pool, int(stages), int(most_bytes))
+    link.send("census", {"census": census, "files": files})
+
+
+def take(pool: str, stages: int, most_bytes: int) -> tuple[dict[str, Any], list[str]]:
+    """Counts the bytes of `pool` ("host" or a device) behind each name, and lists the user's source files."""
+    started, collecting = monotonic(), gc.isenabled()
+    census: dict[str, Any] = {"pool": pool, "used": heap.used(pool), "collector_enabled": collecting, "stages": 0}
+    torch = sys.modules.get("torch")
+    plain_tensors = getattr(getattr(torch, "_C", None), "DisableTorchFunction", nullcontext)
+    names, budget = Names(), Budget(most_bytes)
+    files: list[str] = []
+    # Our own allocations would set off a collection, which frees things and runs finalizers.
+    gc.disable()
+    try:
+        with plain_tensors(), suppress(Spent):
+            _count(census, files, Walk(pool, names, budget), stages)
+        census["nodes"] = names.table()
+    finally:
+        budget.close()
+        if collecting:
+            gc.enable()
+    census["took_s"] = round(monotonic() - started, 3)
+    return census, files
+
+
+def _count(census: dict[str, Any], files: list[str], walk: Walk, stages: int) -> None:
+    thorough = stages > 1
+    if walk.on_host:
+        census.update(heap.caches(thorough))
+    unreachable = garbage.find(walk.budget) if thorough else None
+    namespaces, frames = roots.user_namespaces(), roots.frames()
+    files.extend(roots.source_files(namespaces, frames))
+    sample = THOROUGH_SAMPLE if thorough else QUICK_SAMPLE
+    for scope, variables in roots.user_variables(namespaces, frames):
+        walk.add_variables(scope, variables, sample)
+    walk.run()
+    for scope, variables in roots.library_locals(frames):
+        walk.add_variables(scope, variables, QUICK_SAMPLE)
+    walk.run()
+    census["stages"] = 1
+    if not thorough:
+        return
+    if unreachable is not None:
+        census["garbage"] = garbage.weigh(unreachable, walk)
+    walk.names.stage = 1
+    for scope, variables in roots.library_variables(namespaces):
+        walk.add_variables(scope, variables, LIBRARY_SAMPLE, prefix=f"{scope}.")
+        walk.run()
+    census["stages"] = 2

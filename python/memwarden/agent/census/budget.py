@@ -1,0 +1,43 @@
+"""The time and memory that a census may take."""
+
+from __future__ import annotations
+
+import resource
+from time import monotonic, thread_time
+
+from .. import link
+
+MOST_CPU_S = 0.8
+MOST_WALL_S = 3.0
+
+# Pages that a forked process has copied stay copied, so all of its censuses share one allowance.
+_copied_bytes = 0
+
+
+class Spent(Exception):
+    """The budget is used up."""
+
+
+def _faulted_bytes() -> int:
+    """Page faults count both what the census allocates and what it copies by touching."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
+
+
+class Budget:
+    def __init__(self, most_bytes: int) -> None:
+        self.cpu_ends = thread_time() + MOST_CPU_S
+        self.wall_ends = monotonic() + MOST_WALL_S
+        self.faulted = _faulted_bytes()
+        self.most_bytes = most_bytes - _copied_bytes
+
+    def bytes_left(self) -> int:
+        return self.most_bytes - (_faulted_bytes() - self.faulted)
+
+    def check(self) -> None:
+        if thread_time() > self.cpu_ends or monotonic() > self.wall_ends or self.bytes_left() < 0:
+            raise Spent
+
+    def close(self) -> None:
+        global _copied_bytes
+        if link.forked:
+            _copied_bytes += _faulted_bytes() - self.faulted

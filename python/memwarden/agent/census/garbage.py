@@ -1,0 +1,86 @@
+"""Finding unreachable cycles without collecting them.
+
+Among the newest objects, one whose references all come from the others, and that no outside reference leads to, is
+garbage. Older objects count as outside, so nothing alive is ever taken for garbage.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from typing import Any
+
+from .. import link
+from . import roots
+from .budget import Budget
+from .names import DEEPEST, Name, class_name
+from .walk import Walk
+
+NEWEST_OF_EACH_GENERATION = 8000
+LONGEST_FOLLOWED = 5000
+# What listing one object costs: a pointer, or after a fork its share of a copied page.
+LISTING_BYTES, FORKED_LISTING_BYTES = 9, 200
+_COLLECTIONS = frozenset(map(id, (dict, list, tuple, set, frozenset, deque, OrderedDict, defaultdict)))
+
+
+def find(budget: Budget) -> list[tuple[Any, float]] | None:
+    """Each unreachable object with the number that it stands for; None if looking would cost too much."""
+    room = budget.bytes_left() // 2
+    if gc.get_count()[0] * (FORKED_LISTING_BYTES if link.forked else LISTING_BYTES) > room:
+        return None
+    # Memory blocks outnumber the collector's objects about three to one.
+    old_fit = not link.forked and sys.getallocatedblocks() * LISTING_BYTES // 2 < room
+    objects: list[Any] = [object()]
+    weights = [1.0]
+    for generation in range(3 if old_fit else 1 if link.forked else 2):
+        listed = gc.get_objects(generation)
+        newest = [item for item in listed[-NEWEST_OF_EACH_GENERATION:] if item is not objects and item is not weights]
+        # With the collector off, the youngest generation is all that was made since, and its end stands for it.
+        weights += [len(listed) / max(len(newest), 1) if generation == 0 else 1.0] * len(newest)
+        objects += newest
+        del listed, newest
+        budget.check()
+    return [(objects[index], weights[index]) for index in _unreachable(objects, budget)]
+
+
+def _unreachable(objects: list[Any], budget: Budget) -> list[int]:
+    """The first object is held by the list alone, and so shows what a count includes of ours."""
+    index_of = {address: index for index, address in enumerate(map(id, objects))}
+    counts = list(map(sys.getrefcount, objects))
+    ours = counts[0]
+    inside = []
+    for index, item in enumerate(objects):
+        if index % 512 == 0:
+            budget.check()
+        long = id(type(item)) in _COLLECTIONS and len(item) > LONGEST_FOLLOWED
+        targets = (
+            [] if long else [index_of[address] for address in map(id, gc.get_referents(item)) if address in index_of]
+        )
+        inside.append(targets)
+        for target in targets:
+            counts[target] -= 1
+    alive = {index for index, count in enumerate(counts) if count != ours}
+    frontier = list(alive)
+    while frontier:
+        for target in inside[frontier.pop()]:
+            if target not in alive:
+                alive.add(target)
+                frontier.append(target)
+    return [index for index in range(1, len(objects)) if index not in alive]
+
+
+def weigh(unreachable: list[tuple[Any, float]], walk: Walk) -> dict[str, Any]:
+    """Call it after the user's variables, so that what is alive too is not counted."""
+    # At the greatest depth, all below a name is counted in it.
+    name = Name(None, "", object, None)
+    name.depth = DEEPEST
+    for item, weight in unreachable:
+        if walk.is_new(item):
+            walk.queue.append([item, name, weight, 16])
+    walk.run()
+    kinds = Counter(id(type(item)) for item, _ in unreachable)
+    classes = {id(type(item)): type(item) for item, _ in unreachable}
+    commonest = max(kinds, key=lambda kind: (roots.is_user_class(classes[kind]), kinds[kind]), default=None)
+    label = "" if commonest is None else class_name(classes[commonest])
+    return {"name": label, "count": len(unreachable), "bytes": int(name.bytes)}

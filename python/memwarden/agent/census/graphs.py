@@ -1,0 +1,103 @@
+"""Autograd graphs: the activations that a tiny tensor keeps alive, which no Python object shows."""
+
+from __future__ import annotations
+
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING, Any
+
+from .buffers import claim_tensor
+from .names import Name, class_name
+from .shapes import mro_of, namespace_of
+
+if TYPE_CHECKING:
+    from .walk import Walk
+
+NODE_BYTES = 500
+MOST_NODES = 12_000
+# Leaves' accumulators carry the highest sequence number there is.
+NO_SEQUENCE = 1 << 62
+
+
+class Graphs:
+    """Graphs are followed after the variables, so that weights count under the model's name."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.walk = walk
+        self.heads: list[tuple[Any, Any, Name, float]] = []
+        # A node's Python wrapper, and so its id, lasts only while it is referred to.
+        self.seen: dict[int, Any] = {}
+        self.getters: dict[int, tuple[Any, Any, list[Any]]] = {}
+
+    def add(self, node: Any, tensor_base: Any, name: Name, weight: float) -> None:
+        self.heads.append((node, tensor_base, name, weight))
+
+    def follow(self) -> None:
+        heads, self.heads = self.heads, []
+        counts: dict[Name, list[float]] = {}
+        for node, tensor_base, name, weight in heads:
+            nodes, joined = self._follow(node, tensor_base, name, weight)
+            plain, weighted, any_joined = counts.get(name, (0, 0, 0))
+            counts[name] = [plain + nodes, weighted + nodes * weight, any_joined or joined]
+        for name, (plain, weighted, any_joined) in counts.items():
+            # Sampled tensors whose graphs join have already covered those between them.
+            count = plain if any_joined else weighted
+            name.add("graph_nodes", count)
+            if self.walk.on_host:
+                name.add("graph_bytes", count * NODE_BYTES)
+                name.bytes += count * NODE_BYTES
+
+    def _follow(self, head: Any, tensor_base: Any, name: Name, weight: float) -> tuple[float, bool]:
+        """Newest first. A graph too long to finish is taken to go on as densely back to the first operation."""
+        if id(head) in self.seen:
+            return 0, True
+        self.seen[id(head)] = head
+        newest = oldest = self._sequence(head)
+        frontier, saved, count, joined = [(-newest, id(head), head)], [], 0, False
+        own = {id(head)}
+        while frontier and count < MOST_NODES:
+            if count % 128 == 0:
+                self.walk.budget.check()
+            order, _, node = heappop(frontier)
+            count, oldest = count + 1, -order
+            saved += self._saved(node)
+            for following, _ in self._getters(node)[0](node):
+                if following is None or (sequence := self._sequence(following)) >= NO_SEQUENCE:
+                    continue
+                if id(following) in self.seen:
+                    joined |= id(following) not in own
+                else:
+                    self.seen[id(following)] = following
+                    own.add(id(following))
+                    heappush(frontier, (-sequence, id(following), following))
+        scale = newest / (newest - oldest) if frontier and newest > oldest else 1
+        for tensor in saved:
+            claim_tensor(self.walk, tensor, tensor_base, name, scale if scale > 1 else weight, in_graph=True)
+        return count * scale, joined
+
+    def _getters(self, node: Any) -> tuple[Any, Any, list[Any]]:
+        """A custom function's node is an instance of the user's class, so only C descriptors are used."""
+        kind = type(node)
+        if id(kind) not in self.getters:
+            members = {key: it for base in mro_of(kind) for key, it in namespace_of(base).items()}
+            native = {key: it for key, it in members.items() if class_name(type(it)).endswith("_descriptor")}
+            saved = [it.__get__ for key, it in native.items() if key.startswith("_raw_saved_")]
+            following = native["next_functions"].__get__ if "next_functions" in native else lambda _: ()
+            self.getters[id(kind)] = (following, native.get("_sequence_nr", lambda _: 0), saved)
+        return self.getters[id(kind)]
+
+    def _sequence(self, node: Any) -> int:
+        return int(self._getters(node)[1](node))
+
+    def _saved(self, node: Any) -> list[Any]:
+        """`data` is the tensor as stored. Unpacking it would run the job's hooks, or a checkpoint's forward pass."""
+        found = []
+        for get in self._getters(node)[2]:
+            try:
+                slots = get(node)
+                for slot in slots if type(slots) is tuple else (slots,):
+                    if getattr(slot, "unpack_hook", True) is None and (tensor := slot.data) is not None:
+                        found.append(tensor)
+            except RuntimeError:
+                # A backward pass has freed it.
+                continue
+        return found

@@ -1,0 +1,57 @@
+"""What the allocators say of themselves."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+
+MALLINFO_FIELDS = (
+    "arena",
+    "ordblks",
+    "smblks",
+    "hblks",
+    "hblkhd",
+    "usmblks",
+    "fsmblks",
+    "uordblks",
+    "fordblks",
+    "keep",
+)
+
+
+def used(pool: str) -> int:
+    if pool != "host":
+        kind, _, index = pool.partition(":")
+        return int(getattr(sys.modules["torch"], kind).memory_allocated(int(index)))
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        return (
+            sum(int(line.split()[1]) for line in status if line.startswith((b"RssAnon", b"RssShmem", b"VmSwap"))) << 10
+        )
+    return 0
+
+
+def caches(thorough: bool) -> dict[str, int | None]:
+    return {"malloc_free": _malloc_free() if thorough else None, "pinned": _pinned()}
+
+
+def _malloc_free() -> int | None:
+    try:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        # Before glibc 2.33 the counts are 32 bits wide; they wrap at 4 GiB.
+        wide = hasattr(libc, "mallinfo2")
+        ask = libc.mallinfo2 if wide else libc.mallinfo
+    except (ImportError, AttributeError, OSError):
+        return None
+    fields = [(field, ctypes.c_size_t if wide else ctypes.c_uint) for field in MALLINFO_FIELDS]
+    ask.restype = type("Mallinfo", (ctypes.Structure,), {"_fields_": fields})
+    return int(ask().fordblks)
+
+
+def _pinned() -> int | None:
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not hasattr(cuda, "host_memory_stats") or not cuda.is_initialized():
+        return None
+    stats = cuda.host_memory_stats()
+    return int(stats.get("reserved_bytes.current", stats.get("allocated_bytes.current", 0)))

@@ -1,0 +1,97 @@
+"""The tree of names through which objects were first reached."""
+
+from __future__ import annotations
+
+from typing import Any
+
+DEEPEST = 14
+LEAST_BYTES = 16 << 10
+MOST_REPORTED = 500
+
+
+class Name:
+    __slots__ = ("bytes", "depth", "items", "kind", "label", "merged", "more", "parent")
+
+    def __init__(self, parent: Name | None, label: str, kind: type, merged: dict[str, Name] | None) -> None:
+        self.parent = parent
+        self.label = label
+        self.kind = kind
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.bytes = 0.0
+        self.items = 0.0
+        # Below a collection, the same label on every item is one name.
+        self.merged = merged
+        self.more: dict[str, Any] | None = None
+
+    def add(self, field: str, amount: float) -> None:
+        if self.more is None:
+            self.more = {}
+        self.more[field] = self.more.get(field, 0) + amount
+
+
+class Names:
+    def __init__(self) -> None:
+        self.stage = 0
+        self.open: list[Name] = []
+        self.kept: list[Name] = []
+
+    def root(self, scope: str, label: str, kind: type) -> Name:
+        name = Name(None, label, kind, None)
+        name.more = {"scope": scope}
+        self.open.append(name)
+        return name
+
+    def below(self, parent: Name, label: str, kind: type) -> Name:
+        # A linked list is one name, not a thousand.
+        if parent.depth >= DEEPEST or (label == parent.label and label[0] == "."):
+            return parent
+        merged = parent.merged
+        if merged is None and label == "[*]":
+            merged = parent.merged = {}
+        name = merged.get(label) if merged is not None else None
+        if name is None:
+            name = Name(parent, label, kind, None if merged is None else {})
+            self.open.append(name)
+            if merged is not None:
+                merged[label] = name
+        return name
+
+    def close(self) -> None:
+        """Adds each open name's figures to its parent's, and forgets the small ones."""
+        for name in reversed(self.open):
+            name.merged = None
+            if (parent := name.parent) is not None:
+                parent.bytes += name.bytes
+                if name.more:
+                    for field, amount in name.more.items():
+                        parent.add(field, amount)
+        large = [name for name in self.open if name.bytes >= LEAST_BYTES]
+        for name in large:
+            name.add("stage", self.stage)
+        self.kept += large
+        self.open = []
+
+    def table(self) -> list[dict[str, Any]]:
+        self.close()
+        # A stable sort keeps a parent, which is never the smaller, ahead of its children.
+        largest = sorted(self.kept, key=lambda name: -name.bytes)[:MOST_REPORTED]
+        index = {id(name): number for number, name in enumerate(largest)}
+        return [
+            {
+                "parent": index.get(id(name.parent)),
+                "label": name.label[:80],
+                "class": class_name(name.kind),
+                "bytes": int(name.bytes),
+                "items": round(name.items),
+                **{
+                    field: value[:60] if field == "scope" else round(value)
+                    for field, value in (name.more or {}).items()
+                },
+            }
+            for name in largest
+        ]
+
+
+def class_name(kind: type) -> str:
+    """`kind.__name__` could run a metaclass's code."""
+    return str.__str__(type.__dict__["__name__"].__get__(kind))[:40]

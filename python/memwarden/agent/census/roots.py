@@ -1,0 +1,157 @@
+"""Where a walk starts: the user's modules and frames, then the libraries'."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .. import imports
+from .shapes import INERT, LEAVES, mro_of, namespace_of
+
+Variables = Iterable[tuple[str, Any]]
+Namespace = dict[str, Any]
+
+LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3", "<frozen")
+AGENT = (__package__ or "").rpartition(".")[0]
+MOST_FILES = 300
+MOST_FRAMES = 200
+_OPTIMIZED = 1
+_namespace_of_module = types.ModuleType.__dict__["__dict__"].__get__
+_CODE = INERT | frozenset(
+    map(id, (types.FunctionType, types.BuiltinFunctionType, classmethod, staticmethod, property, int, float))
+)
+
+
+def _is_user_file(file: object) -> bool:
+    return type(file) is str and not any(mark in file for mark in LIBRARY_MARKS)
+
+
+def _namespace(name: str) -> Namespace | None:
+    module = sys.modules.get(name)
+    return _namespace_of_module(module) if issubclass(type(module), types.ModuleType) else None
+
+
+def _is_user_namespace(namespace: Namespace | None) -> bool:
+    if namespace is None or type(name := namespace.get("__name__")) is not str or name.startswith(AGENT):
+        return False
+    return name in ("__main__", "__mp_main__") or _is_user_file(namespace.get("__file__"))
+
+
+def is_user_class(kind: type) -> bool:
+    module = namespace_of(kind).get("__module__")
+    return type(module) is str and _is_user_namespace(_namespace(module))
+
+
+def is_module_namespace(value: dict[Any, Any]) -> bool:
+    return dict.__contains__(value, "__spec__") and dict.__contains__(value, "__loader__")
+
+
+def user_namespaces() -> list[Namespace]:
+    """Goes by package, since a look at each of a framework's thousands of modules would copy a fork's pages."""
+    names = ["__main__", "__mp_main__"]
+    for package, modules in list(imports.packages.items()):
+        top = _namespace(package)
+        if top is not None and (top.get("__file__") is None or _is_user_namespace(top)):
+            names += list(modules)[:MOST_FILES]
+    found = {id(namespace): namespace for namespace in map(_namespace, names) if _is_user_namespace(namespace)}
+    return [namespace for namespace in found.values() if namespace is not None]
+
+
+def frames() -> list[types.FrameType]:
+    """Every thread's, outermost first, less the agent's own."""
+    found = []
+    for innermost in sys._current_frames().values():
+        stack = []
+        frame: types.FrameType | None = innermost
+        while frame is not None:
+            if not _scope(frame).startswith(AGENT):
+                stack.append(frame)
+            frame = frame.f_back
+        found += stack[::-1][:MOST_FRAMES]
+    return found
+
+
+def _scope(frame: types.FrameType) -> str:
+    module = dict.get(frame.f_globals, "__name__")
+    return f"{module if type(module) is str else ''}.{frame.f_code.co_name}"
+
+
+def source_files(namespaces: list[Namespace], stack: list[types.FrameType]) -> list[str]:
+    files = [frame.f_code.co_filename for frame in stack] + [namespace.get("__file__", "") for namespace in namespaces]
+    own = dict.fromkeys(file for file in files if _is_user_file(file) and file.endswith(".py") and len(file) < 200)
+    return list(own)[:MOST_FILES]
+
+
+def _variables(namespace: Any) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in list(namespace.items()) if type(key) is str and not key.startswith("__")]
+
+
+def _locals(frame: types.FrameType) -> Variables:
+    code = frame.f_code
+    if not code.co_flags & _OPTIMIZED:
+        return (
+            _variables(frame.f_globals) if frame.f_locals is frame.f_globals and _is_user_file(code.co_filename) else ()
+        )
+    snapshot = frame.f_locals
+    variables = _variables(snapshot)
+    # Before 3.13 this leaves a copy on the frame, which would keep each local alive after the job has let it go.
+    # A debugger, or the job's own `locals()`, may be using that copy.
+    in_use = frame.f_trace is not None or sys.getprofile() is not None or sys.getrefcount(snapshot) > 3
+    if type(snapshot) is dict and not in_use:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
+def user_variables(namespaces: list[Namespace], stack: list[types.FrameType]) -> Iterator[tuple[str, Variables]]:
+    for namespace in namespaces:
+        yield namespace["__name__"], _variables(namespace)
+    for frame in stack:
+        if _is_user_file(frame.f_code.co_filename):
+            yield _scope(frame), _locals(frame)
+
+
+def library_locals(stack: list[types.FrameType]) -> Iterator[tuple[str, Variables]]:
+    """A worker's data set is reached only from here."""
+    for frame in stack:
+        if not _is_user_file(frame.f_code.co_filename):
+            yield _scope(frame), _locals(frame)
+
+
+def library_variables(users: list[Namespace]) -> Iterator[tuple[str, Variables]]:
+    """Each library module's data, and that of the classes it defines. Functions are passed over."""
+    done = set(map(id, users))
+    for module in list(sys.modules):
+        namespace = _namespace(module) if type(module) is str and not module.startswith(AGENT) else None
+        if namespace is None or id(namespace) in done:
+            continue
+        done.add(id(namespace))
+        variables = []
+        for key, value in _data(namespace):
+            if not issubclass(type(value), type):
+                variables.append((key, value))
+            elif type(home := (members := namespace_of(value)).get("__module__")) is str and home == module:
+                variables += [
+                    (f"{key}.{member}", item) for member, item in _data(members) if not _is_member(item, value)
+                ]
+        if variables:
+            yield module, variables
+
+
+def _is_member(item: object, kind: type) -> bool:
+    """An enumeration's."""
+    return mro_of(type(item))[0] is kind
+
+
+def _data(namespace: Any) -> list[tuple[str, Any]]:
+    return [
+        (key, value)
+        for key, value in list(namespace.items())
+        if id(type(value)) not in _CODE
+        and type(key) is str
+        and key[:2] != "__"
+        and key != "_abc_impl"
+        and (id(type(value)) not in LEAVES or value.__sizeof__() > 1 << 14)
+    ]

@@ -1,0 +1,95 @@
+"""Looking inside an object through C code alone, so that none of the job's own methods run."""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from .. import link
+
+mro_of: Callable[[type], tuple[type, ...]] = type.__dict__["__mro__"].__get__
+namespace_of: Callable[[type], Any] = type.__dict__["__dict__"].__get__
+_flags_of: Callable[[type], int] = type.__dict__["__flags__"].__get__
+_IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
+# Striding through an unindexed collection touches every item, which takes time and, after a fork, copies pages.
+LONGEST_STRIDDEN = 500_000
+_GOLDEN = 0.6180339887498949
+
+LEAVES = frozenset(map(id, (str, bytes, int, float, complex, bytearray)))
+# Things that hold nothing of the job's, or that are reached as roots.
+INERT = frozenset(
+    map(
+        id,
+        (
+            type(None),
+            bool,
+            types.ModuleType,
+            types.CodeType,
+            types.WrapperDescriptorType,
+            types.MethodDescriptorType,
+            types.ClassMethodDescriptorType,
+            types.GetSetDescriptorType,
+            types.MemberDescriptorType,
+        ),
+    )
+)
+_COLLECTIONS = {id(kind): kind for kind in (dict, list, tuple, set, frozenset, deque)}
+
+
+def qualified(kind: type) -> str:
+    module = namespace_of(kind).get("__module__")
+    if type(module) is not str:
+        module = type.__dict__["__module__"].__get__(kind) if not _flags_of(kind) & _HEAP_TYPE else ""
+    return f"{module}.{type.__dict__['__name__'].__get__(kind)}"
+
+
+class Shape:
+    """What can be learnt of a class's instances without asking them."""
+
+    __slots__ = ("attributes", "base", "collection", "opaque", "size", "slots")
+
+    def __init__(self, kind: type, special: dict[str, Any]) -> None:
+        self.size: Callable[[Any], int] | None = None
+        self.attributes: Callable[[Any], Any] | None = None
+        self.slots: list[tuple[str, Callable[[Any], Any]]] = []
+        self.collection: Any = None
+        # The nearest base that has a handler of its own: its name, and the class.
+        self.base: tuple[str, type] | None = None
+        # It has fields in C, which only the collector's traversal can show.
+        self.opaque = False
+        for base in mro_of(kind)[:-1]:
+            space, flags = namespace_of(base), _flags_of(base)
+            if self.size is None and type(size := space.get("__sizeof__")) is types.MethodDescriptorType:
+                self.size = size
+            getter = space.get("__dict__")
+            if self.attributes is None and id(type(getter)) in INERT and getter is not None:
+                self.attributes = getter.__get__
+            if "__slots__" in space:
+                members = [(key, it) for key, it in list(space.items()) if type(it) is types.MemberDescriptorType]
+                self.slots += [(f".{key}", member.__get__) for key, member in members]
+            self.opaque |= bool(flags & _IMMUTABLE) or not flags & _HEAP_TYPE
+            self.collection = self.collection or _COLLECTIONS.get(id(base))
+            if self.base is None and (name := qualified(base)) in special:
+                self.base = (name, base)
+        self.opaque |= self.attributes is None and not self.slots
+
+
+def sample(collection: Any, base: Any, most: int) -> tuple[int, list[Any]]:
+    """A collection's length, and up to about `most` of its items (pairs, for a dict), the same ones each time."""
+    length = base.__len__(collection)
+    if length > most and (base is list or base is tuple):
+        # Even strides would fall in step with a period in the data.
+        width = length / most
+        get = base.__getitem__
+        return length, [get(collection, int((index + index * _GOLDEN % 1) * width)) for index in range(most)]
+    view = dict.items(collection) if base is dict else collection
+    items = iter(view) if base is dict else base.__iter__(collection)
+    if length <= most or base is set or base is frozenset:
+        return length, list(islice(items, most))
+    if length <= LONGEST_STRIDDEN and not link.forked:
+        return length, list(islice(items, 0, None, length // most | 1))
+    newest = reversed(view) if base is dict else base.__reversed__(collection)
+    return length, [*islice(items, most // 2), *islice(newest, most // 2)]

@@ -1,0 +1,193 @@
+"""The breadth-first walk from variables to all that they keep alive."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections import deque
+from collections.abc import Iterable
+from sys import getrefcount
+from typing import Any
+
+from . import buffers, graphs, roots
+from .budget import Budget, Spent
+from .names import Name, Names
+from .shapes import INERT, LEAVES, Shape, namespace_of, sample
+
+MOST_NAMED_KEYS = 32
+MOST_ATTRIBUTES = 512
+LEAST_SAMPLE = 4
+SMALL_LEAF_BYTES = 1024
+# A small leaf that has more references than its holder and this walk explain is shared, as constants are.
+SHARED_LEAF_REFERENCES = 8
+CHECK_EVERY = 128
+OBJECT_OVERHEAD_BYTES = 24
+
+
+class Walk:
+    """An object's weight is how many like it the sampling passed over. One that is reached twice is shared, and
+    counts once."""
+
+    def __init__(self, pool: str, names: Names, budget: Budget) -> None:
+        self.pool = pool
+        self.on_host = pool == "host"
+        self.names = names
+        self.budget = budget
+        # One bit for each 16 bytes of a page: a set of ids would take several times the memory.
+        self.marks: dict[int, int] = {}
+        self.weighted: dict[int, list[Any]] = {}
+        self.queue: deque[list[Any]] = deque()
+        self.shapes: dict[int, Shape] = {}
+        self.storages = buffers.Storages()
+        self.graphs = graphs.Graphs(self)
+
+    def is_new(self, value: object) -> bool:
+        address = id(value)
+        page, bit = address >> 12, 1 << (address >> 4 & 255)
+        marks = self.marks.get(page, 0)
+        if marks & bit:
+            if self.weighted and (entry := self.weighted.get(address)):
+                entry[2] = 1
+            return False
+        self.marks[page] = marks | bit
+        return True
+
+    def add_variables(self, scope: str, variables: Iterable[tuple[str, Any]], most: int, prefix: str = "") -> None:
+        for label, value in variables:
+            if id(type(value)) not in INERT and self.is_new(value):
+                self.queue.append([value, self.names.root(scope, prefix + label, type(value)), 1, most])
+
+    def add(self, value: Any, parent: Name, label: str, weight: float, most: int) -> None:
+        """With no label, the value counts as part of its parent."""
+        kind = type(value)
+        if id(kind) in INERT:
+            return
+        if id(kind) in LEAVES and (size := value.__sizeof__()) < SMALL_LEAF_BYTES:
+            if self.on_host and getrefcount(value) < SHARED_LEAF_REFERENCES:
+                parent.bytes += weight * (size + 8)
+        elif self.is_new(value):
+            entry = [value, self.names.below(parent, label, kind) if label else parent, weight, most]
+            self.queue.append(entry)
+            if weight > 1:
+                self.weighted[id(value)] = entry
+
+    def run(self) -> None:
+        queue, visits = self.queue, 0
+        try:
+            while queue:
+                if visits % CHECK_EVERY == 0:
+                    self.budget.check()
+                visits += 1
+                try:
+                    self.visit(*queue.popleft())
+                except Spent:
+                    raise
+                except (AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError):
+                    # It changed under another thread, or its C code refuses to be looked at.
+                    continue
+            self.graphs.follow()
+        finally:
+            queue.clear()
+            self.weighted.clear()
+            self.storages.settle()
+            self.names.close()
+
+    def visit(self, value: Any, name: Name, weight: float, most: int) -> None:
+        kind = type(value)
+        shape = self.shapes.get(id(kind))
+        if shape is None:
+            shape = self.shapes[id(kind)] = Shape(kind, HANDLERS)
+            if roots.is_user_class(kind):
+                self.add(kind, name, ".__class__", 1, most)
+        if shape.base is not None:
+            if HANDLERS[shape.base[0]](self, value, shape.base[1], name, weight, most):
+                return
+        elif self.on_host:
+            name.bytes += weight * ((shape.size or object.__sizeof__)(value) + OBJECT_OVERHEAD_BYTES)
+        attributes = shape.attributes(value) if shape.attributes is not None else None
+        if type(attributes) is dict and attributes and self.is_new(attributes):
+            self.add_attributes(attributes, name, weight, most)
+        for label, get in shape.slots:
+            try:
+                self.add(get(value), name, label, weight, most)
+            except AttributeError:
+                continue
+        if shape.collection is not None:
+            self.add_items(value, shape.collection, name, weight, most)
+        elif shape.opaque and shape.base is None:
+            referents = gc.get_referents(value)
+            if len(referents) > MOST_NAMED_KEYS and kind is not types.FrameType:
+                self.add_items(referents, list, name, weight, most)
+            else:
+                for referent in referents:
+                    self.add(referent, name, "", weight, most)
+
+    def add_attributes(self, attributes: dict[Any, Any], name: Name, weight: float, most: int) -> None:
+        if self.on_host:
+            name.bytes += weight * attributes.__sizeof__()
+        if len(attributes) > MOST_ATTRIBUTES:
+            return self.add_items(attributes, dict, name, weight, most)
+        for key, item in list(attributes.items()):
+            if id(type(item)) not in INERT:
+                self.add(item, name, "." + key if type(key) is str else "[*]", weight, most)
+
+    def add_items(self, collection: Any, base: type, name: Name, weight: float, most: int) -> None:
+        length, items = sample(collection, base, max(most, MOST_NAMED_KEYS) if base is dict and weight == 1 else most)
+        if not items or (base is dict and roots.is_module_namespace(collection)):
+            return
+        name.items += weight * length
+        weight *= length / len(items)
+        inner = max(LEAST_SAMPLE, min(most, 4 * most // len(items)))
+        if base is not dict:
+            for item in items:
+                self.add(item, name, "[*]", weight, inner)
+            return
+        for key, item in items:
+            # A few word-like keys are names in the program; any other key may be the user's data.
+            is_word = length <= MOST_NAMED_KEYS and type(key) is str and len(key) <= 24 and key.isidentifier()
+            self.add(key, name, "[*]", weight, inner)
+            self.add(item, name, f"['{key}']" if is_word else "[*]", weight, inner)
+
+
+def _function(walk: Walk, function: Any, base: type, name: Name, weight: float, most: int) -> bool:
+    if walk.on_host:
+        name.bytes += weight * function.__sizeof__()
+    for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=False):
+        for value in gc.get_referents(cell):
+            walk.add(value, name, f".<closure>.{variable}", weight, most)
+    code = function.__code__
+    parameters = reversed(code.co_varnames[: code.co_argcount])
+    defaults = [*zip(parameters, reversed(function.__defaults__ or ()), strict=False)]
+    for parameter, value in [*defaults, *(function.__kwdefaults__ or {}).items()]:
+        walk.add(value, name, f".<default>.{parameter}", weight, most)
+    # Asking for `__dict__` would make one for every function.
+    for referent in gc.get_referents(function):
+        if type(referent) is dict and not roots.is_module_namespace(referent) and walk.is_new(referent):
+            walk.add_attributes(referent, name, weight, most)
+    return True
+
+
+def _class(walk: Walk, kind: Any, base: type, name: Name, weight: float, most: int) -> bool:
+    if roots.is_user_class(kind):
+        walk.add_attributes(dict(namespace_of(kind)), name, weight, most)
+    return True
+
+
+def _method(walk: Walk, method: Any, base: type, name: Name, weight: float, most: int) -> bool:
+    walk.add(method.__self__, name, ".__self__", weight, most)
+    walk.add(method.__func__, name, "", weight, most)
+    return True
+
+
+def _nothing(*_: object) -> bool:
+    return True
+
+
+# By the qualified name of a base class. A handler says whether it has dealt with the whole object.
+HANDLERS: dict[str, Any] = {
+    "builtins.function": _function,
+    "builtins.type": _class,
+    "builtins.method": _method,
+    "builtins.module": _nothing,
+    **buffers.HANDLERS,
+}

@@ -1,0 +1,31 @@
+"""Passing on the error that ended a process. The supervisor keeps it only if it stands for a lack of memory."""
+
+import os
+
+from . import link
+
+MOST_FRAMES = 12
+MOST_CHARACTERS = 400
+
+
+def report(error: BaseException) -> None:
+    trace = error.__traceback__
+    frames = []
+    while trace is not None:
+        code = trace.tb_frame.f_code
+        frames.append((code.co_filename, trace.tb_lineno, code.co_name))
+        trace = trace.tb_next
+    if len(frames) > 2 * MOST_FRAMES:
+        frames[MOST_FRAMES:-MOST_FRAMES] = []
+    texts = []
+    cause: BaseException | None = error
+    while cause is not None and len(texts) < 3:
+        words = " ".join(word for word in cause.args if type(word) is str)
+        # A worker's error comes wrapped in its traceback, with the reason last.
+        if len(words) > MOST_CHARACTERS:
+            words = f"{words[: MOST_CHARACTERS // 2]} {words[-MOST_CHARACTERS // 2 :]}"
+        kind = "MemoryError" if isinstance(cause, MemoryError) else type(cause).__name__
+        texts.append(f"{kind}: {words}")
+        cause = cause.__cause__ or cause.__context__
+    frames = [(os.path.abspath(file) if file[:1] != "<" else file, line, name) for file, line, name in frames]
+    link.send("error", {"text": "\n".join(texts), "frames": frames[::-1]})

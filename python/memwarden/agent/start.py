@@ -1,0 +1,25 @@
+"""Putting the agent in place."""
+
+import atexit
+import os
+import sys
+
+from . import imports, link, requests, steps
+
+
+def start() -> None:
+    if not link.folder:
+        return
+    sys.meta_path.insert(0, imports.Watcher(steps.HOOKS))
+    requests.listen()
+    os.register_at_fork(after_in_child=steps.forget)
+    atexit.register(link.guarded(_say_goodbye))
+    link.send("hello", {})
+
+
+def _say_goodbye() -> None:
+    steps.flush()
+    if (error := getattr(sys, "last_value", None)) is not None:
+        from . import errors
+
+        errors.report(error)
