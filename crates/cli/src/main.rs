@@ -1,7 +1,10 @@
 //! The `memwarden` executable.
 
 mod bandwidth;
+mod report;
+mod run;
 mod status;
+mod watching;
 mod weights;
 
 use clap::{Parser, Subcommand};
@@ -19,6 +22,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a job, warn before it runs out of memory, and explain why
+    Run(run::Options),
+    /// Explain a recording, finished or not
+    Report(report::Options),
     /// Show each pool's true limit, where it comes from, and its use now
     Status(status::Options),
     /// Show a safetensors checkpoint's size, the least budget that loads it, and whether it fits here
@@ -28,7 +35,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if std::env::args_os().next().is_some_and(|name| name == run::witness::NAME) {
+        run::witness::serve();
+        return ExitCode::SUCCESS;
+    }
     let result = match Cli::parse().command {
+        Command::Run(options) => Ok(run::run(&options)),
+        Command::Report(options) => report::show(&options),
         Command::Status(options) => status::show(&options),
         Command::Weights(options) => weights::show(&options),
         Command::Bandwidth(options) => bandwidth::show(&options),

@@ -1,1 +1,12 @@
 //! The sampling loop, the link to agents, and the recording.
+
+mod gauge;
+mod ledger;
+pub mod recording;
+pub use gauge::Gauge;
+pub use ledger::{Ledger, Observer};
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+pub use linux::*;

@@ -1,0 +1,124 @@
+//! Starting the job, passing signals on, and ending as it ended. Nothing here waits on the watching.
+//!
+//! The job stays in our process group, so the terminal treats it exactly as it would without us.
+
+use super::session::Session;
+use super::witness::Witness;
+use super::{Options, inherited, signals};
+use memwarden_judge::event::End;
+use memwarden_sensors::Host;
+use memwarden_watch::{Link, Root};
+use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, set_child_subreaper, wait};
+use std::process::ExitCode;
+use std::time::Instant;
+
+const STOPS: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+
+pub fn run(options: &Options) -> ExitCode {
+    signals::block_all();
+    // Orphans come to us and not to init, and so stay in sight.
+    let _ = set_child_subreaper(Some(getpid()));
+    let witness = Witness::spawn(&options.command);
+    let host = Host::open();
+    let link = (!options.no_agent).then(Link::create).transpose().unwrap_or_else(|error| {
+        crate::complain("warning", &format!("running without the agent, so with no steps or variable names: {error}"));
+        None
+    });
+    let mut command = options.job();
+    command.envs(link.iter().flat_map(Link::environment));
+    inherited::pass_on(&mut command);
+    let started = Instant::now();
+    let job = match command.spawn() {
+        Ok(child) => child.id(),
+        Err(error) => {
+            witness.into_iter().for_each(Witness::dismiss);
+            return options.cannot_start(&error);
+        }
+    };
+    inherited::release_descriptors(&[2]);
+
+    let session = host.map_err(anyhow::Error::from).and_then(|host| {
+        let watching = &options.watching;
+        Session::start(
+            watching,
+            memwarden_watch::Options {
+                root: Root::Children { excluded: witness.iter().map(Witness::pid).collect() },
+                started,
+                command: options.command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+                limit: watching.limit,
+                threshold: watching.threshold,
+                diagnose: options.diagnose,
+                link,
+                host,
+            },
+        )
+    });
+    let session =
+        session.inspect_err(|error| crate::complain("warning", &format!("the job runs unwatched: {error}"))).ok();
+
+    let mut supervisor = Supervisor { job, witness, asked_to_stop: None, stopped_by: None, interrupted: false };
+    let end = supervisor.wait(|| session.iter().for_each(Session::notice_exit));
+    supervisor.witness.into_iter().for_each(Witness::dismiss);
+    session.into_iter().for_each(|session| session.finish(end));
+    // A shell leaves its loop or script at Ctrl-C only if the command died of it. It still shows 130.
+    if supervisor.interrupted && end.signal == Some(libc::SIGINT) {
+        signals::suffer(libc::SIGINT);
+    }
+    ExitCode::from(end.status().unwrap_or(1) as u8)
+}
+
+struct Supervisor {
+    job: u32,
+    witness: Option<Witness>,
+    /// A stop signal that came to us too, so our caller expects to see us stop.
+    asked_to_stop: Option<i32>,
+    stopped_by: Option<i32>,
+    interrupted: bool,
+}
+
+impl Supervisor {
+    fn wait(&mut self, on_orphans_exit: impl Fn()) -> End {
+        loop {
+            let signal = signals::wait();
+            match signal.number {
+                libc::SIGCHLD => match self.reap() {
+                    Some(end) => return end,
+                    None => on_orphans_exit(),
+                },
+                _ => self.relay(&signal),
+            }
+            if let (Some(signal), Some(_)) = (self.asked_to_stop, self.stopped_by) {
+                (self.asked_to_stop, self.stopped_by) = (None, None);
+                signals::suffer(signal);
+            }
+        }
+    }
+
+    fn reap(&mut self) -> Option<End> {
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED) {
+            let pid = pid.as_raw_nonzero().get() as u32;
+            let ended = status.exited() || status.signaled();
+            self.witness.take_if(|witness| ended && witness.pid() == pid);
+            if pid == self.job && ended {
+                return Some(End { exit_code: status.exit_status(), signal: status.terminating_signal() });
+            } else if pid == self.job {
+                self.stopped_by = status.stopping_signal();
+            }
+        }
+        None
+    }
+
+    fn relay(&mut self, signal: &signals::Signal) {
+        let number = signal.number;
+        self.interrupted |= number == libc::SIGINT && signal.sender.is_none();
+        if STOPS.contains(&number) || number == libc::SIGCONT {
+            self.asked_to_stop = Some(number).filter(|_| number != libc::SIGCONT);
+        }
+        let widespread = self.witness.as_mut().map_or(signal.sender.is_none(), |witness| witness.also_got(number));
+        let in_our_group = getpgid(Pid::from_raw(self.job as i32)) == Ok(getpgrp());
+        let from_within = signal.sender.is_some_and(|sender| sender == self.job || sender == std::process::id());
+        if !(from_within || (widespread && in_our_group)) {
+            signals::send(self.job, number);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Telling a signal meant for the supervisor alone from one that the job got too.
+//!
+//! `kill` doesn't say whether it was aimed at a process, its group or its whole cgroup. So a small process sits
+//! beside the job and reports what reaches it: what it also got, the job got, and must not get twice.
+
+use super::signals;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::ffi::OsString;
+use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+/// The witness is this executable, run under this name.
+pub const NAME: &str = "signal-witness";
+/// A scheduler signals processes one by one, so the witness's copy may come a little after ours.
+const PATIENCE: Duration = Duration::from_millis(60);
+/// A report that no signal of ours has matched by then was for the witness alone.
+const REPORTS_LAST: Duration = Duration::from_secs(1);
+
+pub struct Witness {
+    process: Child,
+    /// Signals, and the system's uptime when each arrived.
+    reports: Vec<(u8, Duration)>,
+}
+
+fn uptime() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+impl Witness {
+    /// It takes the job's words as its own, so that a `pkill -f` pattern matches both or neither.
+    pub fn spawn(job: &[OsString]) -> Option<Self> {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(NAME).args(job).env_clear().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+        // SAFETY: `prctl` is async-signal-safe. Having a closure also keeps our blocked signals blocked there.
+        unsafe {
+            command.pre_exec(|| {
+                Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?)
+            });
+        }
+        Some(Self { process: command.spawn().ok()?, reports: Vec::new() })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn also_got(&mut self, signal: i32) -> bool {
+        let asked = Instant::now();
+        loop {
+            self.reports.retain(|(_, at)| uptime().saturating_sub(*at) < REPORTS_LAST);
+            if let Some(index) = self.reports.iter().position(|(number, _)| i32::from(*number) == signal) {
+                self.reports.remove(index);
+                return true;
+            }
+            if self.next_report(PATIENCE.saturating_sub(asked.elapsed())).is_none() {
+                return false;
+            }
+        }
+    }
+
+    fn next_report(&mut self, patience: Duration) -> Option<()> {
+        let pipe = self.process.stdout.as_mut()?;
+        poll(&mut [PollFd::new(pipe, PollFlags::IN)], Timespec::try_from(patience).ok().as_ref())
+            .ok()
+            .filter(|&ready| ready > 0)?;
+        let mut report = [0; 8];
+        pipe.read_exact(&mut report).ok()?;
+        let report = u64::from_le_bytes(report);
+        self.reports.push((report as u8, Duration::from_millis(report >> 8)));
+        Some(())
+    }
+
+    /// Call it only if the witness has not been reaped.
+    pub fn dismiss(mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// The witness's own life.
+pub fn serve() {
+    signals::block_all();
+    // Its parent may have died before it could ask to die with it; then nobody reads, and a write ends it.
+    let mut pipe = std::io::stdout();
+    let mut report = |signal: i32| {
+        let report = (uptime().as_millis() as u64) << 8 | signal as u64;
+        pipe.write_all(&report.to_le_bytes()).and_then(|()| pipe.flush()).is_ok()
+    };
+    super::inherited::release_descriptors(&[1]);
+    let mut signal = 0;
+    while report(signal) {
+        signal = signals::wait().number;
+    }
+}

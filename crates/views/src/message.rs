@@ -1,0 +1,123 @@
+//! Findings in words. Each message's first line stands alone in a busy training log.
+
+use memwarden_judge::Summary;
+use memwarden_judge::event::{ADDRESS_SPACE, HOST, SHM};
+use memwarden_judge::finding::{Alert, AlertKind, Cause, Reason, Withdrawal};
+use memwarden_judge::size::{format_count, format_rate, format_size, format_span, time_unit};
+use memwarden_judge::text::{file_name, printable};
+
+/// A headline and its details. All of it is escaped when shown, since names in it come from the job.
+pub struct Message {
+    pub headline: String,
+    pub details: Vec<(&'static str, String)>,
+}
+
+impl Message {
+    pub fn new(headline: String) -> Self {
+        Self { headline, details: Vec::new() }
+    }
+
+    pub fn with(mut self, label: &'static str, detail: String) -> Self {
+        self.details.push((label, detail));
+        self
+    }
+
+    pub fn render(&self, prefix: &str) -> String {
+        let details = self.details.iter().map(|(label, detail)| format!("  {label}: {}\n", printable(detail)));
+        format!("{prefix}{}\n{}", printable(&self.headline), details.collect::<String>())
+    }
+}
+
+pub fn pool_name(pool: &str) -> String {
+    match pool {
+        HOST => "host memory".to_owned(),
+        SHM => "/dev/shm".to_owned(),
+        ADDRESS_SPACE => "address space".to_owned(),
+        device => format!("{device} memory"),
+    }
+}
+
+pub fn kind_name(kind: AlertKind) -> &'static str {
+    match kind {
+        AlertKind::Forecast => "forecast",
+        AlertKind::Threshold => "threshold",
+        AlertKind::Thrash => "thrash",
+    }
+}
+
+/// A fifth either way, which is wider than the typical error.
+fn time_range(seconds: f64) -> String {
+    let (length, unit) = time_unit(seconds);
+    let (low, high) = ((0.8 * seconds / length).floor(), (1.2 * seconds / length).ceil().max(1.0));
+    format!("{low}-{high} {unit}")
+}
+
+/// Three figures are all that a forecast is good for.
+fn roughly(step: u64) -> String {
+    let unit = 10u64.pow(step.max(1).ilog10().saturating_sub(2));
+    format_count(step / unit * unit)
+}
+
+pub fn alert_headline(alert: &Alert, summary: &Summary) -> String {
+    let pool = pool_name(&alert.pool);
+    match alert.kind {
+        AlertKind::Forecast => {
+            let total = alert.total_steps.map(|total| format!(" of {}", format_count(total))).unwrap_or_default();
+            let near = alert.limit_step.map(|step| format!(", near {} {}{total}", summary.step_word(), roughly(step)));
+            format!("{pool} may run out in {}{}", time_range(alert.eta_s.unwrap_or(0.0)), near.unwrap_or_default())
+        }
+        AlertKind::Threshold => {
+            format!("{pool} reached {:.0}% of its limit", 100.0 * alert.used_bytes as f64 / alert.limit_bytes as f64)
+        }
+        AlertKind::Thrash => "the job is thrashing at its limit, and may hang in place of being killed".to_owned(),
+    }
+}
+
+/// `2.50 MiB a step (25.0 MiB/s) over the last 9.1 s`.
+pub fn growth(alert: &Alert, summary: &Summary) -> Option<String> {
+    let rate = format_rate(alert.growth_bytes_per_s?, alert.window_s?);
+    let per_step = alert
+        .growth_bytes_per_step
+        .map(|bytes| format!("{} a {} ({rate})", format_size(bytes as u64), summary.step_word()));
+    Some(format!("{} over {}", per_step.unwrap_or(rate), format_span(alert.window_s?)))
+}
+
+pub fn alert(alert: &Alert, summary: &Summary) -> Message {
+    let pool = summary.pool(&alert.pool);
+    let source = pool.map_or("", |pool| &pool.limit_source);
+    let mut usage =
+        format!("peaks at {} of {} ({source})", format_size(alert.used_bytes), format_size(alert.limit_bytes));
+    if let Some(pool) = pool.filter(|pool| pool.swap_bytes > 0) {
+        usage += &format!(", with {} of swap to use first", format_size(pool.swap_bytes));
+    }
+    let headline = format!("warning[{}]: {}", kind_name(alert.kind), alert_headline(alert, summary));
+    let message = Message::new(headline).with("note", usage);
+    match (alert.kind, growth(alert, summary)) {
+        (AlertKind::Forecast, Some(growth)) => message.with("note", format!("growing {growth}; job left running")),
+        (AlertKind::Thrash, _) => message
+            .with("note", "the kernel keeps evicting pages that the job needs again, so it crawls".to_owned())
+            .with("help", "stop it and give it more memory; waiting rarely helps".to_owned()),
+        _ => message,
+    }
+}
+
+pub fn withdrawal(withdrawal: &Withdrawal) -> Message {
+    let reason = match withdrawal.reason {
+        Reason::GrowthStopped => "the growth has stopped",
+        Reason::WasStartUp => "the growth was start-up, and steps have begun",
+        Reason::FinishesFirst => "the job ends before it reaches the limit",
+        Reason::LimitChanged => "another limit is now the tightest",
+        Reason::Eased => "use has eased",
+    };
+    Message::new(format!("withdrawn[{}]: {}: {reason}", kind_name(withdrawal.kind), pool_name(&withdrawal.pool)))
+}
+
+pub fn cause(cause: &Cause) -> Message {
+    let mut message = Message::new(format!("cause[{}]: {}", cause.kind.name(), cause.summary));
+    if let (Some(file), Some(line)) = (&cause.file, cause.line) {
+        let source = cause.source.as_ref().map(|source| format!(": {source}")).unwrap_or_default();
+        let calling = cause.calling.as_ref().map(|function| format!("  (in {function})")).unwrap_or_default();
+        message = message.with("line", format!("{}:{line}{source}{calling}", file_name(file)));
+    }
+    message.with("help", cause.fix.clone())
+}

@@ -1,0 +1,33 @@
+//! What is said while a job runs: once for each change.
+
+use crate::message::{self, Message};
+use memwarden_judge::finding::{Cause, CauseKind};
+use memwarden_judge::{Event, Fact, Summary};
+
+pub const PREFIX: &str = "memwarden: ";
+
+#[derive(Default)]
+pub struct Speaker {
+    said: Vec<(CauseKind, Option<String>, Option<u32>)>,
+}
+
+impl Speaker {
+    /// The lines that an event calls for, if any. What comes after the job's end is left to the verdict.
+    pub fn hear(&mut self, event: &Event, summary: &Summary) -> Option<String> {
+        let messages = match &event.fact {
+            Fact::Alert(alert) => vec![message::alert(alert, summary)],
+            Fact::Withdrawal(withdrawal) => vec![message::withdrawal(withdrawal)],
+            Fact::Note(note) => vec![Message::new(format!("note: {note}"))],
+            Fact::Causes(causes) if summary.end.is_none() => self.news(causes),
+            _ => return None,
+        };
+        Some(messages.iter().map(|message| message.render(PREFIX)).collect()).filter(|text: &String| !text.is_empty())
+    }
+
+    fn news(&mut self, causes: &[Cause]) -> Vec<Message> {
+        let key = |cause: &Cause| (cause.kind, cause.holder.clone(), cause.line);
+        let new = causes.iter().filter(|cause| !self.said.contains(&key(cause))).map(message::cause).collect();
+        self.said = causes.iter().map(key).collect();
+        new
+    }
+}

@@ -1,0 +1,72 @@
+//! This user's private folder on this machine, which holds the agent's code and each run's link.
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+include!(concat!(env!("OUT_DIR"), "/agent.rs"));
+
+/// A socket's whole path must fit in 108 bytes.
+const LONGEST_BASE: usize = 50;
+
+pub fn find() -> io::Result<PathBuf> {
+    let uid = rustix::process::geteuid().as_raw();
+    let usable = |base: &PathBuf| {
+        base.is_absolute() && base.as_os_str().len() <= LONGEST_BASE && !base.to_string_lossy().contains(':')
+    };
+    // /tmp comes first: a cluster's TMPDIR may be on a network, where an agent's look for requests could block.
+    for base in ["/tmp".into(), std::env::temp_dir(), "/dev/shm".into()].into_iter().filter(usable) {
+        let home = base.join(format!("memwarden-{uid}"));
+        let _ = DirBuilder::new().mode(0o700).create(&home);
+        // Code is run from here, so another user's folder or link of that name must not be trusted.
+        if home.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == uid && it.mode() & 0o777 == 0o700) {
+            return Ok(home);
+        }
+    }
+    Err(io::Error::other("no private folder can be made in /tmp, TMPDIR or /dev/shm"))
+}
+
+/// The agent's folder is shared between runs, so that its compiled files are too.
+pub fn install_agent(home: &Path) -> io::Result<PathBuf> {
+    let agent = home.join(format!("agent-{DIGEST}"));
+    for (name, source) in FILES {
+        let path = agent.join(name);
+        if !path.metadata().is_ok_and(|metadata| metadata.len() == source.len() as u64) {
+            std::fs::create_dir_all(path.parent().unwrap_or(&agent))?;
+            let draft = path.with_extension(unique_name());
+            std::fs::write(&draft, source)?;
+            std::fs::rename(draft, path)?;
+        }
+    }
+    Ok(agent)
+}
+
+pub fn new_run_folder(home: &Path) -> io::Result<(PathBuf, File)> {
+    let folder = home.join(format!("run-{}", unique_name()));
+    DirBuilder::new().mode(0o700).create(&folder)?;
+    hold(&folder).map(|lock| (folder, lock))
+}
+
+/// Containers that share a folder can have the same process ids.
+fn unique_name() -> String {
+    let nanoseconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
+    format!("{}-{nanoseconds:x}", std::process::id())
+}
+
+pub fn hold(folder: &Path) -> io::Result<File> {
+    File::open(folder).inspect(|file| _ = file.try_lock_shared())
+}
+
+pub fn remove_abandoned(home: &Path) {
+    for entry in std::fs::read_dir(home).into_iter().flatten().flatten() {
+        let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+        if entry.file_name().as_encoded_bytes().starts_with(b"run-")
+            && age.is_some_and(|age| age > Duration::from_secs(60))
+            && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
+        {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! What agents say. The agent travels inside the executable, so this is no public format.
+
+use memwarden_judge::event::Progress;
+use memwarden_judge::evidence::Census;
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub struct Message {
+    pub pid: u32,
+    pub rank: Option<u32>,
+    #[serde(default)]
+    pub worker: bool,
+    /// SIGURG reaches the agent, and nothing of the job's.
+    #[serde(default)]
+    pub wakeable: bool,
+    pub says: Says,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Says {
+    Hello {},
+    Importing {
+        expects_steps: bool,
+    },
+    Progress(Progress),
+    /// With the user's own source files.
+    Census {
+        census: Census,
+        files: Vec<String>,
+    },
+    /// An uncaught exception, with each frame's file, line and function, innermost first.
+    Error {
+        text: String,
+        frames: Vec<(String, u32, String)>,
+    },
+    /// The agent has switched itself off.
+    Fault(String),
+}
+
+impl Message {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice(bytes).ok()
+    }
+}

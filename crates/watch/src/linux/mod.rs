@@ -1,0 +1,21 @@
+//! Watching a job on Linux.
+
+mod agents;
+mod host;
+mod investigation;
+mod job;
+mod kills;
+mod link;
+mod pools;
+mod source;
+mod stacks;
+mod survey;
+mod tracer;
+mod watcher;
+
+pub use link::Link;
+pub use watcher::{Options, Root, Sender, Watcher};
+
+pub fn node_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

@@ -1,0 +1,64 @@
+//! Reading Python stacks from outside, without stopping the process.
+
+use super::source;
+use memwarden_judge::evidence::Site;
+use py_spy::config::LockingStrategy;
+use py_spy::{Config, PythonSpy};
+use std::collections::HashMap;
+
+const MOST_ATTACHED: usize = 8;
+/// An interpreter that is still starting can't be read yet.
+const MOST_FAILURES: u8 = 4;
+/// A stack that changes during the read gives an error.
+const TRIES: usize = 3;
+
+#[derive(Default)]
+pub struct Stacks {
+    attached: Vec<(u32, PythonSpy)>,
+    failures: HashMap<u32, u8>,
+}
+
+impl Stacks {
+    /// Gives the reason once a process has been given up on.
+    pub fn attach(&mut self, pid: u32) -> Result<(), Option<String>> {
+        if self.attached.iter().any(|(known, _)| *known == pid) {
+            return Ok(());
+        }
+        if self.failures.len() > 1024 {
+            self.failures.clear();
+        }
+        let failures = self.failures.entry(pid).or_default();
+        if *failures >= MOST_FAILURES {
+            return Err(None);
+        }
+        // Blocking mode would make the job's system calls fail with EINTR.
+        let config = Config {
+            blocking: LockingStrategy::NonBlocking,
+            collect_thread_names: false,
+            full_filenames: true,
+            ..Config::default()
+        };
+        let spy = PythonSpy::new(pid as py_spy::Pid, &config).map_err(|error| {
+            *failures += 1;
+            (*failures == MOST_FAILURES).then(|| error.root_cause().to_string())
+        })?;
+        if self.attached.len() == MOST_ATTACHED {
+            self.attached.remove(0);
+        }
+        self.attached.push((pid, spy));
+        Ok(())
+    }
+
+    /// Where the process's working thread is.
+    pub fn site(&mut self, pid: u32) -> Option<Site> {
+        let (_, spy) = self.attached.iter_mut().find(|(known, _)| *known == pid)?;
+        let threads = (0..TRIES).find_map(|_| spy.get_stack_traces().ok())?;
+        // The main thread comes last, and so wins a tie.
+        let thread = threads.iter().filter(|it| !it.frames.is_empty()).max_by_key(|it| (it.active, it.owns_gil))?;
+        let frames =
+            thread.frames.iter().map(|frame| (frame.filename.as_str(), frame.line as u32, frame.name.as_str()));
+        // What a census allocates is not the job's.
+        let in_census = frames.clone().any(|(file, ..)| file.contains("/_memwarden_agent/census"));
+        source::site(frames).filter(|_| !in_census)
+    }
+}
