@@ -214,6 +214,7 @@ def race(title, prepare, contestants, path, options):
     for cache in options.caches:
         for _ in range(options.rounds):
             for name, work in contestants.items():
+                time.sleep(options.pause)
                 if checked[name] and (result := trial(prepare, work, path, cache == "cold", False)):
                     times[name, cache].append(result[0] * 1000)
     print(f"\n| {title} | {' | '.join(f'{cache} ms' for cache in options.caches)} | peak MiB |")
@@ -249,6 +250,7 @@ def main():
     parser.add_argument("--caches", nargs="+", choices=["warm", "cold"], default=["warm", "cold"])
     parser.add_argument("--only", nargs="+", default=[""], help="the contestants whose names hold one of these words")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--pause", type=float, default=0, help="idle seconds before each trial")
     options = parser.parse_args()
     os.environ["MEMWARDEN_QUIET"] = "1"
     torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.

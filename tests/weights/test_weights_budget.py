@@ -129,3 +129,19 @@ def test_the_default_budget_is_a_share_of_the_true_limit(uneven, script, capped)
     shared = os.environ | {"LOCAL_WORLD_SIZE": "8"}
     refused = subprocess.run([*capped("100M"), *command], env=shared, capture_output=True, text=True)
     assert re.search("cgroup.*shared among 8 local ranks.*too small", refused.stderr)
+
+
+def test_a_kept_tensor_does_not_hold_the_huge_page_that_it_shared(saved, script, capped):
+    path = saved({f"t{n:03}": torch.full((2**16,), float(n)) for n in range(400)})
+    limit = capped("400M")
+    command = script(f"""
+        import memwarden, numpy
+        def charged():
+            stat = dict(line.split() for line in open("{limit[-1]}/memory.stat"))
+            return int(open("{limit[-1]}/memory.usage_in_bytes").read()) - int(stat["cache"])
+        before = charged()
+        kept = list(memwarden.load_weights({str(path)!r}, framework="np"))[3::8]
+        assert all((tensor == int(name[1:])).all() for name, tensor in kept)
+        print(charged() - before)
+    """)
+    assert int(subprocess.check_output([*limit, *command])) < 50 * 2**18 + 8 * MIB

@@ -161,6 +161,10 @@ impl Filler {
         Ok(Self { filler, owners: Vec::new() })
     }
 
+    fn allocate(&mut self, nbytes: u64) -> PyResult<Block> {
+        Ok(Block(Arc::new(self.filler.allocate(nbytes).map_err(raise)?)))
+    }
+
     fn stages(&self) -> (u64, u64) {
         self.filler.stages()
     }

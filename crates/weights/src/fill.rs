@@ -1,6 +1,6 @@
 //! Reading tensors, or parts of them, into memory that the caller has.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use safetensors::Dtype;
@@ -9,6 +9,7 @@ use crate::budget::Budget;
 use crate::cast::Conversion;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, quoted};
+use crate::memory::{Arena, Block};
 use crate::readers::{Readers, Ticket};
 use crate::stream::Usage;
 
@@ -31,6 +32,7 @@ pub struct Part {
 pub struct Filler {
     readers: Readers,
     checkpoint: Arc<Checkpoint>,
+    arena: Arena,
     budget: u64,
 }
 
@@ -39,7 +41,12 @@ impl Filler {
     pub fn new(checkpoint: Arc<Checkpoint>, budget: &Budget, total_bytes: u64) -> Result<Self> {
         budget.require(LEAST_BUDGET, &checkpoint, None)?;
         let readers = Readers::new(Arc::clone(&checkpoint), budget.bytes / 4, total_bytes);
-        Ok(Self { readers, checkpoint, budget: budget.bytes })
+        Ok(Self { readers, checkpoint, arena: Arena::new(total_bytes), budget: budget.bytes })
+    }
+
+    /// New memory for a target, aligned for any element. It is the caller's, and outside the budget.
+    pub fn allocate(&mut self, bytes: u64) -> Result<Block> {
+        Ok(Block::lent(self.arena.allocate(bytes)?, Weak::new()))
     }
 
     /// How many buffers the caller may use for targets that can't be read into, and their size. That is a power of
@@ -59,6 +66,8 @@ impl Filler {
     /// # Safety
     /// Each target must stay valid, and be used by nothing else, until `wait` says that it is done or `self` is closed.
     pub unsafe fn start(&mut self, parts: impl IntoIterator<Item = Part>) -> Result<Ticket> {
+        // Before any page is touched, so that none is wasted.
+        self.arena.trim();
         let mut ticket = 0;
         for Part { tensor, first_element, dtype, target } in parts {
             let tensor = self.checkpoint.tensor(tensor);
@@ -76,7 +85,7 @@ impl Filler {
             }
             let skip = first_element * tensor.dtype.bitsize() as u64 / 8;
             // SAFETY: promised by the caller.
-            ticket = unsafe { self.readers.add(&tensor, skip, conversion, target)? };
+            ticket = ticket.max(unsafe { self.readers.add(&tensor, skip, conversion, target)? });
         }
         self.readers.flush()?;
         Ok(ticket)

@@ -12,6 +12,7 @@ mod header;
 mod locate;
 mod memory;
 mod meter;
+mod pages;
 mod progress;
 mod readers;
 mod shard;

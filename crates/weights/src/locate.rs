@@ -98,8 +98,11 @@ fn from_index(path: &Path) -> Result<Located> {
     if json.starts_with(b"\xff\xfe") || json.starts_with(b"\xfe\xff") {
         return Err(refuse("it is UTF-16 text: save it as UTF-8".to_owned()));
     }
-    let Index { weight_map } = serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json))
-        .map_err(|error| refuse(impostor(&json).unwrap_or(format!("it is not a safetensors index: {error}"))))?;
+    let Index { weight_map } =
+        serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json)).map_err(|error| {
+            let expected = if error.is_data() { "a safetensors index" } else { "valid JSON" };
+            refuse(impostor(&json).unwrap_or(format!("it is not {expected}: {error}")))
+        })?;
     if weight_map.homes.is_empty() {
         return Err(refuse("its weight_map is empty".to_owned()));
     }

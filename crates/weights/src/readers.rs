@@ -14,7 +14,8 @@ use crate::budget::LEAST_SCRATCH;
 use crate::cast::Conversion;
 use crate::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
-use crate::memory::{HUGE_PAGE, fault_in};
+use crate::memory::fault_in;
+use crate::pages::HUGE_PAGE;
 use crate::progress::Progress;
 
 /// What one thread writes at a time: whole huge pages, so that no two threads wait on the same fault.
@@ -133,18 +134,27 @@ impl Readers {
         target: *mut [u8],
     ) -> Result<Ticket> {
         let Tensor { shard, dtype, .. } = *tensor;
-        for at in (0..target.len()).step_by(JOB_BYTES) {
-            let len = JOB_BYTES.min(target.len() - at);
-            if self.batch_bytes + len > JOB_BYTES || self.batch.len() == JOB_PIECES {
-                self.flush()?;
-            }
+        let (mut at, mut ticket) = (0, self.ended);
+        while at < target.len() {
+            let start = target.cast::<u8>().wrapping_add(at);
+            let to_boundary = JOB_BYTES - start.addr() % JOB_BYTES;
+            let len = to_boundary.min(target.len() - at);
             let offset =
                 tensor.offset + skip + at as u64 * dtype.bitsize() as u64 / conversion.result(dtype).bitsize() as u64;
-            let target = std::ptr::slice_from_raw_parts_mut(target.cast::<u8>().wrapping_add(at), len);
-            self.batch.push(Piece { shard, offset, dtype, conversion, target });
+            self.batch.push(Piece {
+                shard,
+                offset,
+                dtype,
+                conversion,
+                target: std::ptr::slice_from_raw_parts_mut(start, len),
+            });
             self.batch_bytes += len;
+            (at, ticket) = (at + len, self.sent + 1);
+            if len == to_boundary || self.batch_bytes > JOB_BYTES + HUGE_PAGE / 2 || self.batch.len() == JOB_PIECES {
+                self.flush()?;
+            }
         }
-        Ok(self.sent + u64::from(!self.batch.is_empty()))
+        Ok(ticket)
     }
 
     /// Starts what was added and still waits for company.
@@ -181,7 +191,9 @@ impl Readers {
             return Ok(true);
         }
         self.check_process()?;
-        self.flush()?;
+        if ticket > self.sent {
+            self.flush()?;
+        }
         let mut queue = self.shared.queue();
         queue.awaited = Some(ticket);
         let waited = self.shared.done.wait_timeout_while(queue, patience, |queue| !queue.settled(ticket));

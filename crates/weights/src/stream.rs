@@ -14,7 +14,7 @@ use crate::budget::{Budget, LEAST_SCRATCH};
 use crate::cast::Conversion;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::memory::{Block, Memory, Return};
+use crate::memory::{Arena, Block, Memory, Return};
 use crate::readers::{Readers, Ticket};
 
 /// Enough to keep every reader busy. A budget is a ceiling, not something to use up.
@@ -43,6 +43,7 @@ pub struct Stream {
     readers: Readers,
     checkpoint: Arc<Checkpoint>,
     conversion: Conversion,
+    arena: Arena,
     budget: u64,
     /// The part of the budget that reading ahead and idle memory may take up.
     room: u64,
@@ -62,11 +63,13 @@ impl Stream {
         let (least, name) = Budget::least(&checkpoint, conversion).map_or((0, ""), |(least, by)| (least, by.name));
         budget.require(least, &checkpoint, Some(name))?;
         let scratch = if conversion.changes(&checkpoint) { LEAST_SCRATCH + (budget.bytes - least) / 8 } else { 0 };
-        let total_bytes = checkpoint.tensors().map(|tensor| tensor.bytes).sum();
+        let total_bytes: u64 = checkpoint.tensors().map(|tensor| tensor.bytes).sum();
         let readers = Readers::new(Arc::clone(&checkpoint), scratch, total_bytes);
         // A stage's result, and the one before it that the loop still holds.
         let copies = if stages { least.saturating_mul(2) } else { 0 };
-        let held = readers.scratch_bytes();
+        // The count of a checkpoint that fills few huge pages is kept exact.
+        let arena = Arena::new(total_bytes.min(budget.bytes - least));
+        let held = readers.scratch_bytes() + arena.overhead();
         let room = budget.bytes.saturating_sub(copies).saturating_sub(checkpoint.table_bytes());
         Ok(Self {
             // Never none, or each small tensor would cost a round trip to a reader.
@@ -75,6 +78,7 @@ impl Stream {
             readers,
             checkpoint,
             conversion,
+            arena,
             admitted: 0,
             ahead: VecDeque::new(),
             ahead_bytes: 0,
@@ -96,7 +100,10 @@ impl Stream {
         // In runs, so that small tensors can share a job.
         if self.ahead.len() <= AHEAD_TENSORS / 2 {
             while self.admit()? {}
-            self.readers.flush()?;
+            // With plenty under way, the last job can wait for the tensors that will share its huge pages.
+            if self.ahead_bytes < AHEAD_BYTES {
+                self.readers.flush()?;
+            }
         }
         self.ahead.front().map_or(Ok(true), |&(_, ticket)| self.readers.wait(ticket, patience))
     }
@@ -120,6 +127,7 @@ impl Stream {
         self.ahead.clear();
         self.lent.clear();
         self.idle.clear();
+        self.arena.trim();
         (self.ahead_bytes, self.idle_bytes, self.held) = (0, 0, 0);
     }
 
@@ -154,6 +162,7 @@ impl Stream {
     fn admit(&mut self) -> Result<bool> {
         if self.admitted == self.checkpoint.tensors().len() {
             while self.free_idle() {}
+            self.arena.trim();
             return Ok(false);
         }
         let tensor = self.checkpoint.tensor(self.admitted);
@@ -173,7 +182,7 @@ impl Stream {
         }
         while self.held + bytes > self.room && self.free_idle() {}
         while self.held + bytes > self.budget && (self.free_idle() || self.settle_oldest()) {}
-        let memory = reused.map_or_else(|| Memory::new(bytes), Ok)?;
+        let memory = reused.map_or_else(|| self.arena.allocate(bytes), Ok)?;
         self.held += bytes;
         self.peak = self.peak.max(self.held);
         self.ahead_bytes += bytes;

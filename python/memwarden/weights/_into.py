@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from memwarden._native import Block, Checkpoint, Filler, converts
+from memwarden._native import Checkpoint, Filler, converts
 from memwarden._stats import Stats
 from memwarden.weights._account import Account, budget_text, checked
 from memwarden.weights._frameworks import Framework
@@ -64,7 +64,7 @@ def load_into(
     staging = Staging(filler, library, device.type == "cuda" or any(t.slots[0].tensor.is_cuda for t in found.targets))
     try:
         for target in found.targets:
-            target.tensor = _memory(target, library, device)
+            target.tensor = _memory(target, filler, library, device)
         _fill(found.targets, filler, staging, library)
     finally:
         filler.close()
@@ -88,13 +88,13 @@ def _some(names: list[str]) -> str:
     return (", ".join(repr(name) for name in names[:5]) or "none") + (f" and {len(names) - 5} more" * (len(names) > 5))
 
 
-def _memory(target: Target, library: Framework, device: Any) -> Any:
+def _memory(target: Target, filler: Filler, library: Framework, device: Any) -> Any:
     old = target.slots[0].tensor
     if not target.anew:
         return old.detach()
     place = device if old.is_meta else old.device
     if place.type == "cpu" and old.is_contiguous() and old.dtype in library.dtypes.values():
-        return library.wrap(Block(old.numel() * old.element_size()), old.dtype, tuple(old.shape))
+        return library.wrap(filler.allocate(old.nbytes), old.dtype, tuple(old.shape))
     return library.module.empty_like(old, device=place, requires_grad=False)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from memwarden._native import Block, Filler
+from memwarden._native import Filler
 from memwarden.weights._frameworks import Framework
 
 # Every piece starts where any dtype, and a device's copy engine, would like it to.
@@ -71,7 +71,7 @@ class Staging:
             if self._pinned:
                 memory = torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=True)
             else:
-                memory = self._library.wrap(Block(self._size), torch.uint8, (self._size,))
+                memory = self._library.wrap(self._filler.allocate(self._size), torch.uint8, (self._size,))
             self._all.append(_Buffer(memory))
             return self._all[-1]
         # Two, so that the device has the next copy queued while this thread waits for the one before.

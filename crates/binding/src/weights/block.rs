@@ -53,11 +53,6 @@ pub struct Block(pub Arc<memwarden_weights::Block>);
 
 #[pymethods]
 impl Block {
-    #[new]
-    fn new(nbytes: u64) -> PyResult<Self> {
-        Ok(Self(Arc::new(memwarden_weights::Block::new(nbytes).map_err(super::raise)?)))
-    }
-
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (interface, bytes) = (PyDict::new(py), self.0.bytes());
