@@ -43,6 +43,9 @@ pub enum Fact {
         expects_steps: bool,
     },
     Progress(Progress),
+    Raised(Raised),
+    /// `attach` left a job that was still running. The end that follows is the recording's, not the job's.
+    Detached {},
     Process(ProcessInfo),
     Snapshot(Snapshot),
     Survey(Survey),
@@ -120,6 +123,25 @@ pub struct Progress {
     /// These are a DataLoader's batches, in a job that has no optimizer.
     #[serde(skip_serializing_if = "is_default")]
     pub batches: bool,
+}
+
+/// A Python process ended on an error that is not about memory. The error's text is not kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Raised {
+    pub pid: u32,
+    /// The error says that another rank timed out or went away.
+    pub lost_peer: bool,
+}
+
+impl Raised {
+    pub fn of(pid: u32, text: &str) -> Self {
+        let text = text.to_ascii_lowercase();
+        let says = |phrases: &[&str]| phrases.iter().any(|phrase| text.contains(phrase));
+        let collective = says(&["gloo", "nccl", "collective", "distbackend", "distnetwork", "diststore", "rendezvous"]);
+        let gone = says(&["timed out", "timeout", "by peer", "remote process", "broken pipe", "connection", "aborted"]);
+        Self { pid, lost_peer: collective && gone }
+    }
 }
 
 /// The kernel's OOM killer ended a process.

@@ -11,6 +11,9 @@ pub struct ProcessInfo {
     /// The script or program.
     pub name: String,
     pub rank: Option<u32>,
+    /// How many ranks its launcher started, on all nodes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub world_size: Option<u32>,
     /// It shares pages with its parent.
     pub forked: bool,
     /// It fetches for a DataLoader.

@@ -31,6 +31,9 @@ pub struct Alert {
     pub growth_bytes_per_step: Option<f64>,
     /// The span of time that a forecast rests on.
     pub window_s: Option<f64>,
+    /// Set where several nodes are merged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
 }
 
 /// Every standing alert of this kind on this pool has stopped being true.
@@ -112,4 +115,7 @@ pub struct Cause {
     pub pid: Option<u32>,
     /// The share of the growth that this explains, from 0 to 1.
     pub share: Option<f64>,
+    /// Set where several nodes are merged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
 }

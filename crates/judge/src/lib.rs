@@ -4,11 +4,13 @@
 //! a judgement.
 
 pub mod bandwidth;
+pub mod check;
 pub mod diagnosis;
 pub mod event;
 pub mod evidence;
 pub mod finding;
 pub mod forecast;
+pub mod job;
 mod judge;
 mod outcome;
 mod pressure;
@@ -17,6 +19,7 @@ pub mod size;
 pub mod step_warnings;
 pub mod summary;
 pub mod text;
+pub mod timeline;
 
 pub use event::{Event, Fact};
 pub use judge::Judge;

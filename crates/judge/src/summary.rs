@@ -40,6 +40,9 @@ pub struct Summary {
     pub unix_time: f64,
     #[serde(skip)]
     pub end: Option<End>,
+    /// Watching stopped, and the job went on.
+    #[serde(skip)]
+    pub detached: bool,
     #[serde(skip)]
     pub pace: Pace,
     #[serde(skip)]
@@ -102,6 +105,7 @@ impl Summary {
                 self.alerts.iter_mut().filter(same).for_each(|alert| _ = alert.withdrawn_at_s.get_or_insert(t));
             }
             Fact::Causes(causes) => self.causes.clone_from(causes),
+            Fact::Detached {} => self.detached = true,
             Fact::Note(note) => self.note(note),
             Fact::End(end) => self.finish(t, *end),
             _ => {}
@@ -128,6 +132,9 @@ impl Summary {
     fn finish(&mut self, t: f64, end: End) {
         let since_kill = self.last_kill.map(|(at, _)| (t - at, self.pace.steps_between(at, t)));
         (self.end, self.exit_code, self.outcome) = (Some(end), end.status(), Outcome::of(end, since_kill));
+        if self.detached {
+            self.outcome = Outcome::Unknown;
+        }
         if since_kill.is_some() && self.outcome != Outcome::OomKilled {
             self.note("the kernel killed one of the job's processes for lack of memory, and the job went on");
         }

@@ -6,7 +6,7 @@ use super::source;
 use crate::Ledger;
 use memwarden_judge::Fact;
 use memwarden_judge::diagnosis::crash_kind;
-use memwarden_judge::event::Progress;
+use memwarden_judge::event::{Progress, Raised};
 use memwarden_judge::evidence::Crash;
 use memwarden_judge::forecast::sample_interval_s;
 use memwarden_judge::text::shortened;
@@ -76,6 +76,9 @@ impl Agents {
                         source::site(frames.iter().map(|(file, line, name)| (file.as_str(), *line, name.as_str())));
                     job.introduce(t, pid, ledger);
                     ledger.publish(t, Fact::Crash(Crash { pid, kind, site }));
+                } else if !text.starts_with("KeyboardInterrupt") {
+                    job.introduce(t, pid, ledger);
+                    ledger.publish(t, Fact::Raised(Raised::of(pid, &text)));
                 }
             }
             Says::Fault(error) => {

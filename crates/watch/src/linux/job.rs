@@ -79,7 +79,8 @@ impl Job {
             _ => program_name(&command),
         };
         let rank = role.rank.or_else(|| launcher_rank(pid)).or(parent.and_then(|parent| parent.rank));
-        let info = ProcessInfo { pid, parent: stat.parent, name, rank, forked: stat.forked, worker: role.worker };
+        let world_size = rank.and_then(|_| world_size(pid)).or(parent.and_then(|parent| parent.world_size));
+        let info = ProcessInfo { pid, parent: stat.parent, name, rank, world_size, forked: stat.forked, worker: role.worker };
         ledger.publish(t, Fact::Process(info));
     }
 
@@ -119,6 +120,11 @@ fn launcher_rank(pid: u32) -> Option<u32> {
     let names: [&[&str]; 3] = [&["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"], &["SLURM_PROCID"], &["SLURM_NTASKS"]];
     let [rank, task, tasks] = Process(pid).variables(names).map(|value| value?.parse::<u32>().ok());
     rank.or(task.filter(|_| tasks > Some(1)))
+}
+
+fn world_size(pid: u32) -> Option<u32> {
+    let [size] = Process(pid).variables([&["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"]]);
+    size?.parse().ok()
 }
 
 /// The script or module that an interpreter runs, or else the program.

@@ -1,9 +1,11 @@
 //! Recordings: a folder with one append-only JSON Lines file for each supervisor that wrote to it.
 
+mod load;
 mod read;
 mod secrets;
 mod write;
 
+pub use load::Recordings;
 pub use read::{Reader, files_in, summarise};
 pub use secrets::masked;
 pub use write::Recorder;

@@ -1,0 +1,101 @@
+//! The conditions of `memwarden check`.
+
+use crate::Outcome;
+use crate::event::{ADDRESS_SPACE, HOST, SHM};
+use crate::finding::{AlertKind, CauseKind};
+use crate::job::{Job, Run};
+use crate::size::{format_size, format_span};
+use crate::timeline::{Growth, JobPeak};
+
+pub const DEFAULT_TOLERANCE: f64 = 0.1;
+/// Allocators' arenas and threads' stacks move a small job's peak by this much between runs.
+const NOISE: u64 = 32 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub holds: bool,
+    pub evidence: String,
+}
+
+/// The peak of a job that was cut short says nothing of what it needs.
+pub fn ran_to_its_end(job: &Job) -> bool {
+    job.nodes.iter().map(|node| &node.run.summary).all(|summary| {
+        let seen_from_outside = summary.outcome == Outcome::Unknown && summary.end.is_some() && !summary.detached;
+        summary.outcome == Outcome::Completed || seen_from_outside
+    })
+}
+
+/// The highest of any node.
+pub fn peak(job: &Job, pool: &str) -> Option<JobPeak> {
+    let of = |run: &Run| match pool {
+        HOST => run.timeline.job_peak(&run.summary),
+        _ => Some(JobPeak { bytes: run.summary.pool(pool)?.peak_bytes, estimated: false }),
+    };
+    job.nodes.iter().filter_map(|node| of(node.run)).max_by_key(|peak| peak.bytes)
+}
+
+fn shown(peak: JobPeak) -> String {
+    let caveat = if peak.estimated { " (estimated: other programs shared the memory)" } else { "" };
+    format!("{}{caveat}", format_size(peak.bytes))
+}
+
+pub fn max_peak(job: &Job, most: u64) -> Finding {
+    let Some(peak) = peak(job, HOST) else {
+        return Finding { holds: false, evidence: "the recording has no reading of host memory".to_owned() };
+    };
+    let holds = peak.bytes <= most;
+    let side = if holds { "within" } else { "above" };
+    Finding { holds, evidence: format!("host peaked at {}, {side} {}", shown(peak), format_size(most)) }
+}
+
+/// The evidence of a leak in one pool.
+pub fn leak(Run { summary, timeline }: &Run, pool: &str) -> Option<String> {
+    use CauseKind::{Fragmentation, Neighbour, Spike, StrayContext, TooLarge};
+    let not_a_leak = |kind| matches!(kind, Spike | TooLarge | Neighbour | Fragmentation | StrayContext);
+    let cause = summary.causes.iter().find(|cause| cause.pool == pool);
+    let mut standing = summary.alerts.iter().filter(|alert| alert.pool == pool && alert.withdrawn_at_s.is_none());
+    let forecast = standing.any(|alert| alert.kind == AlertKind::Forecast);
+    let evidence = match timeline.growth(pool, summary) {
+        _ if cause.is_some_and(|cause| cause.kind == Neighbour) => return None,
+        Growth::Steady { bytes, span_s } => {
+            format!("{pool} was still growing at the end: {} in {}", format_size(bytes), format_span(span_s))
+        }
+        _ if forecast => format!("{pool} was forecast to run out"),
+        _ => return None,
+    };
+    let cause = cause.filter(|cause| !not_a_leak(cause.kind));
+    Some(evidence + &cause.map(|cause| format!("; {}", cause.summary)).unwrap_or_default())
+}
+
+pub fn no_leak(job: &Job) -> Finding {
+    for node in &job.nodes {
+        // Shared memory is counted in the host pool too, where other programs' is told apart.
+        let mut pools = node.pools.iter().filter(|pool| pool.name != SHM);
+        if let Some(evidence) = pools.find_map(|pool| leak(node.run, &pool.name)) {
+            let place = if job.nodes.len() > 1 { format!("on {}, ", node.node) } else { String::new() };
+            return Finding { holds: false, evidence: place + &evidence };
+        }
+    }
+    let evidence = match job.focus().timeline.growth(HOST, &job.focus().summary) {
+        Growth::TooShort => "no growth was seen, but the run is too short to show any",
+        _ => "no steady growth after warming up",
+    };
+    Finding { holds: true, evidence: evidence.to_owned() }
+}
+
+/// One finding for the host, and one for each device that both runs used.
+pub fn against_baseline(job: &Job, baseline: &Job, tolerance: f64) -> Vec<Finding> {
+    let devices = job.summary.pools.iter().map(|pool| &*pool.name).filter(|it| ![HOST, SHM, ADDRESS_SPACE].contains(it));
+    let compare = |pool: &str| {
+        let Some((now, before)) = peak(job, pool).zip(peak(baseline, pool)) else {
+            let evidence = "one of the recordings has no reading of host memory".to_owned();
+            return (pool == HOST).then_some(Finding { holds: false, evidence });
+        };
+        let allowed = before.bytes.saturating_add(((before.bytes as f64 * tolerance) as u64).max(NOISE));
+        let change = 100.0 * (now.bytes as f64 / before.bytes.max(1) as f64 - 1.0);
+        let (size, most) = (format_size(before.bytes), format_size(allowed));
+        let evidence = format!("{pool} peaked at {}, {change:+.1}% on the baseline's {size}; up to {most} passes", shown(now));
+        Some(Finding { holds: now.bytes <= allowed, evidence })
+    };
+    [HOST].into_iter().chain(devices).filter_map(compare).collect()
+}

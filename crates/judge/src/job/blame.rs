@@ -1,0 +1,119 @@
+//! Which node failed first. Clocks may differ, so what each node saw counts for more than when.
+
+use super::Node;
+use crate::Outcome;
+use crate::timeline::Mark;
+use serde::Serialize;
+
+/// Weaker evidence wins only when it is earlier by this much on every clock.
+const CLEARLY_EARLIER_S: f64 = 60.0;
+/// An error older than the longest wait for a collective did not end the job.
+const AFTERMATH_S: f64 = 2000.0;
+const SIGKILL: i32 = 9;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    First,
+    /// It raised an error that says a peer timed out or went away.
+    LostPeer,
+    /// It ended with no sign of trouble of its own.
+    Followed,
+    /// It had a failure of its own too.
+    AlsoFailed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct FirstFailure {
+    pub node: String,
+    pub rank: Option<u32>,
+    pub at_s: f64,
+    /// False where the order rests on clocks that disagree, or a missing node may have failed earlier.
+    pub certain: bool,
+}
+
+/// Strongest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Sign {
+    Memory,
+    Own,
+    Unexplained,
+    LostPeer,
+}
+
+#[derive(Clone, Copy)]
+struct Failure {
+    node: usize,
+    sign: Sign,
+    pid: Option<u32>,
+    at_s: f64,
+    /// The time by the node's own clock, and since a moment that all nodes share.
+    clocks: [f64; 2],
+}
+
+fn failure(index: usize, node: &Node, by_steps: bool) -> Option<Failure> {
+    let (summary, timeline) = (&node.run.summary, &node.run.timeline);
+    let end = summary.duration_s;
+    // An error that the job went on from is not what ended it.
+    let fatal = |t: f64| end - t < AFTERMATH_S && summary.pace.steps_between(t, end) < 64.0;
+    let mut marks = timeline.marks.iter().filter(|(t, _)| fatal(*t));
+    let error = marks.find_map(|(t, mark)| match mark {
+        Mark::Crash(pid) => Some((Sign::Memory, Some(*pid), *t)),
+        Mark::Raised(raised) => Some((if raised.lost_peer { Sign::LostPeer } else { Sign::Own }, Some(raised.pid), *t)),
+        _ => None,
+    });
+    let (sign, pid, at_s) = match (summary.outcome, summary.last_kill, error) {
+        (Outcome::Completed | Outcome::Rescued | Outcome::Running, ..) => return None,
+        (Outcome::OomKilled, Some((t, pid)), _) => (Sign::Memory, pid, t),
+        (_, _, Some(error)) => error,
+        (Outcome::Unknown, ..) if summary.stopped_near_limit().is_some() => (Sign::Memory, None, end),
+        (Outcome::Unknown, ..) if summary.end.is_some() => return None,
+        _ if summary.end.is_none_or(|end| end.signal == Some(SIGKILL)) => (Sign::Own, None, end),
+        _ => (Sign::Unexplained, None, end),
+    };
+    // Ranks take their first step together.
+    let shared = timeline.first_step_s.filter(|_| by_steps).unwrap_or(0.0);
+    Some(Failure { node: index, sign, pid, at_s, clocks: [summary.unix_time + at_s, at_s - shared] })
+}
+
+/// Gives each node that failed its role.
+pub fn assign(nodes: &mut [Node], some_missing: bool) -> Option<FirstFailure> {
+    if nodes.len() < 2 && !some_missing {
+        return None;
+    }
+    let by_steps = nodes.iter().all(|node| node.run.timeline.first_step_s.is_some());
+    let failures: Vec<_> = nodes.iter().enumerate().filter_map(|(index, it)| failure(index, it, by_steps)).collect();
+    let first = earliest(&failures, nodes);
+    for failure in &failures {
+        nodes[failure.node].role = match (failure.sign, first) {
+            (_, Some(first)) if first.node == failure.node => Some(Role::First),
+            (Sign::LostPeer, _) => Some(Role::LostPeer),
+            (Sign::Unexplained, Some(_)) => Some(Role::Followed),
+            (_, Some(_)) => Some(Role::AlsoFailed),
+            (_, None) => None,
+        };
+    }
+    let first = first?;
+    let mut rivals = failures.iter().filter(|it| it.sign == first.sign && it.node != first.node);
+    let lead = |rival: &Failure, clock: usize| rival.clocks[clock] - first.clocks[clock];
+    let clear = rivals.all(|rival| lead(rival, 1) > 1.0 && (by_steps || lead(rival, 0) > 0.0));
+    let certain = clear && !(some_missing && first.sign == Sign::Unexplained);
+    let node = &nodes[first.node];
+    let summary = &node.run.summary;
+    let rank = first.pid.and_then(|pid| summary.processes.get(&pid)?.rank);
+    let rank = rank.or(node.ranks.first().copied().filter(|_| node.ranks.len() == 1));
+    Some(FirstFailure { node: node.node.clone(), rank, at_s: first.at_s, certain })
+}
+
+fn earliest(failures: &[Failure], nodes: &[Node]) -> Option<Failure> {
+    let suspects = || failures.iter().filter(|it| it.sign != Sign::LostPeer);
+    let order = |a: &&Failure, b: &&Failure| a.sign.cmp(&b.sign).then(a.clocks[1].total_cmp(&b.clocks[1]));
+    let best = suspects().min_by(order)?;
+    let precedes = |it: &&Failure| (0..2).all(|clock| it.clocks[clock] + CLEARLY_EARLIER_S < best.clocks[clock]);
+    let first = suspects().filter(precedes).min_by(order).unwrap_or(best);
+    // A scheduler's signal, or a cut in power, ends every node alike, and none is to blame.
+    let ending = |it: &Failure| (it.sign, it.pid, nodes[it.node].run.summary.end);
+    let alike = failures.len() == nodes.len() && failures.iter().all(|it| ending(it) == ending(first));
+    let from_outside = first.sign != Sign::Memory && first.pid.is_none() && nodes[first.node].outcome != Outcome::Failed;
+    (!(alike && from_outside)).then_some(*first)
+}

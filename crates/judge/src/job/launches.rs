@@ -1,0 +1,104 @@
+//! Sorting one folder's runs into nodes, tries and unrelated jobs.
+
+use super::Run;
+use crate::Outcome;
+use std::collections::BTreeSet;
+
+pub struct History<'a> {
+    /// The runs of each try of the latest job, newest first.
+    pub tries: Vec<Vec<&'a Run>>,
+    /// How many runs belong to other jobs.
+    pub others: usize,
+}
+
+/// Runs that were started together.
+struct Launch<'a> {
+    runs: Vec<&'a Run>,
+    ranks: BTreeSet<u32>,
+    world_size: Option<u32>,
+    command: Vec<&'a str>,
+}
+
+impl<'a> Launch<'a> {
+    fn of(run: &'a Run) -> Self {
+        Self { runs: vec![run], ranks: run.ranks(), world_size: run.world_size(), command: common_words(run) }
+    }
+
+    /// Whether the two hold different ranks of one world.
+    fn complements(&self, other: &Self) -> bool {
+        let both_ranked = !self.ranks.is_empty() && !other.ranks.is_empty();
+        both_ranked && self.world_size == other.world_size && self.ranks.is_disjoint(&other.ranks)
+    }
+
+    fn pairs(&self, other: &Self) -> impl Iterator<Item = (&'a Run, &'a Run)> {
+        self.runs.iter().flat_map(|&a| other.runs.iter().map(move |&b| (a, b)))
+    }
+
+    /// A node's own clock can be trusted, so its runs that followed each other are different tries.
+    fn follows_on_a_node(&self, other: &Self) -> bool {
+        self.pairs(other).any(|(a, b)| a.summary.node == b.summary.node && !overlap(a, b))
+    }
+
+    fn ran_beside(&self, other: &Self) -> bool {
+        let alike = self.complements(other) || (self.command == other.command && self.ranks.is_disjoint(&other.ranks));
+        alike && self.pairs(other).any(|(a, b)| overlap(a, b)) && !self.follows_on_a_node(other)
+    }
+
+    fn completes(&self, other: &Self) -> bool {
+        self.complements(other) && self.command == other.command && !self.follows_on_a_node(other)
+    }
+}
+
+fn overlap(a: &Run, b: &Run) -> bool {
+    let end = |run: &Run| match run.summary.outcome {
+        Outcome::Running => f64::INFINITY,
+        _ => run.summary.unix_time + run.summary.duration_s,
+    };
+    a.summary.unix_time < end(b) && b.summary.unix_time < end(a)
+}
+
+/// The command, less what differs between nodes and tries: `--node_rank 3`, `--master_addr=…`, `RANK=3`.
+fn common_words(run: &Run) -> Vec<&str> {
+    let mut words = run.summary.command.iter().map(String::as_str);
+    let mut kept = Vec::new();
+    while let Some(word) = words.next() {
+        let name = word.split('=').next().unwrap_or(word).to_ascii_lowercase().replace('_', "-");
+        let endings = ["node-rank", "machine-rank", "master-addr", "master-port", "rdzv-id", "rdzv-endpoint"];
+        if !(endings.iter().any(|ending| name.ends_with(ending)) || matches!(&*name, "rank" | "--rank")) {
+            kept.push(word);
+        } else if !word.contains('=') {
+            words.next();
+        }
+    }
+    kept
+}
+
+fn join<'a>(parts: Vec<Launch<'a>>, belongs: fn(&Launch<'a>, &Launch<'a>) -> bool) -> Vec<Launch<'a>> {
+    let mut launches: Vec<Launch> = Vec::new();
+    for part in parts {
+        match launches.iter_mut().find(|launch| belongs(launch, &part)) {
+            Some(launch) => {
+                launch.runs.extend(part.runs);
+                launch.ranks.extend(part.ranks);
+            }
+            None => launches.push(part),
+        }
+    }
+    launches
+}
+
+pub fn history<'a>(runs: &[&'a Run]) -> History<'a> {
+    let mut newest_first = runs.to_vec();
+    newest_first.sort_by(|a, b| b.summary.unix_time.total_cmp(&a.summary.unix_time));
+    let by_time = join(newest_first.into_iter().map(Launch::of).collect(), Launch::ran_beside);
+    // What time left apart, ranks may yet join: the nodes' clocks may be far from each other.
+    let mut launches = join(by_time, Launch::completes).into_iter();
+    let Some(latest) = launches.next() else { return History { tries: Vec::new(), others: 0 } };
+    let unfinished = |launch: &Launch| {
+        let outcomes = || launch.runs.iter().map(|run| run.summary.outcome);
+        outcomes().any(|it| it != Outcome::Completed) && outcomes().all(|it| it != Outcome::Running)
+    };
+    let earlier = launches.filter(|launch| launch.command == latest.command).take_while(unfinished);
+    let tries: Vec<_> = [latest.runs.clone()].into_iter().chain(earlier.map(|launch| launch.runs)).collect();
+    History { others: runs.len() - tries.iter().map(Vec::len).sum::<usize>(), tries }
+}

@@ -1,0 +1,195 @@
+//! Supervisors' recordings as one job: its nodes, its earlier tries, and the failure that came first.
+
+mod blame;
+mod launches;
+
+pub use blame::{FirstFailure, Role};
+
+use crate::event::HOST;
+use crate::finding::{Alert, Cause};
+use crate::summary::Pool;
+use crate::timeline::Timeline;
+use crate::{Event, Outcome, Summary};
+use serde::Serialize;
+use std::collections::BTreeSet;
+
+/// Room for a longer batch or a newer library, and for the file cache that keeps the job's own code in memory.
+const REQUEST_MARGIN: f64 = 1.2;
+/// A larger world size is damage.
+const MOST_RANKS: u32 = 1 << 20;
+
+/// What one supervisor recorded.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub summary: Summary,
+    pub timeline: Timeline,
+}
+
+impl Run {
+    pub fn new(most_points: usize) -> Self {
+        Self { summary: Summary::new(), timeline: Timeline::new(most_points) }
+    }
+
+    pub fn observe(&mut self, event: &Event) {
+        self.summary.observe(event);
+        self.timeline.observe(event, &self.summary);
+    }
+
+    fn ranks(&self) -> BTreeSet<u32> {
+        // Slurm numbers the launcher's tasks too, so the ranks of the largest world are the job's.
+        let world = self.world_size();
+        let processes = self.summary.processes.values().filter(|info| info.world_size == world);
+        processes.filter_map(|info| info.rank).collect()
+    }
+
+    fn world_size(&self) -> Option<u32> {
+        self.summary.processes.values().filter_map(|info| info.world_size).max()
+    }
+
+    fn fullness(&self) -> f64 {
+        self.summary.pool(HOST).map_or(0.0, fullness)
+    }
+}
+
+fn fullness(pool: &Pool) -> f64 {
+    pool.peak_bytes as f64 / pool.limit_bytes.max(1) as f64
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Node<'a> {
+    #[serde(skip)]
+    pub run: &'a Run,
+    /// Its host name, numbered where several supervisors share one.
+    pub node: String,
+    pub ranks: Vec<u32>,
+    pub outcome: Outcome,
+    pub exit_code: Option<i32>,
+    pub duration_s: f64,
+    pub pools: &'a [Pool],
+    pub role: Option<Role>,
+}
+
+impl<'a> Node<'a> {
+    fn new(run: &'a Run) -> Self {
+        let Summary { outcome, exit_code, duration_s, ref node, ref pools, .. } = run.summary;
+        let ranks = run.ranks().into_iter().collect();
+        Self { run, node: node.clone(), ranks, outcome, exit_code, duration_s, pools, role: None }
+    }
+}
+
+/// Serialised, this is `report --json`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Job<'a> {
+    /// The focus's summary, with every node's findings and each pool at its fullest.
+    #[serde(flatten)]
+    pub summary: Summary,
+    /// The memory to ask for next time, for each node. Only a job that completed and did not leak has one.
+    pub request_bytes: Option<u64>,
+    pub nodes: Vec<Node<'a>>,
+    pub first_failure: Option<FirstFailure>,
+    pub missing_ranks: Vec<u32>,
+    /// The focus of each try that left the job unfinished, oldest first.
+    pub earlier_tries: Vec<Node<'a>>,
+    /// The node to show: the one that failed first, or else the one in most trouble.
+    #[serde(skip)]
+    pub focus: usize,
+}
+
+impl<'a> Job<'a> {
+    /// The latest job in each folder, as the nodes of one. `None` if there are no runs.
+    pub fn of(folders: &[Vec<&'a Run>]) -> Option<Self> {
+        let histories: Vec<_> = folders.iter().map(|runs| launches::history(runs)).collect();
+        let nth = |back: usize| {
+            Self::merge(histories.iter().filter_map(|history| history.tries.get(back)).flatten().copied().collect())
+        };
+        let mut job = nth(0)?;
+        job.earlier_tries = (1..).map_while(nth).map(|mut earlier| earlier.nodes.swap_remove(earlier.focus)).collect();
+        job.earlier_tries.reverse();
+        let others: usize = histories.iter().map(|history| history.others).sum();
+        if others > 0 {
+            let runs = if others == 1 { "1 other run".to_owned() } else { format!("{others} other runs") };
+            job.summary.note(&format!("this is the latest job; name a file to see another ({runs} in the folder)"));
+        }
+        Some(job)
+    }
+
+    pub fn focus(&self) -> &'a Run {
+        self.nodes[self.focus].run
+    }
+
+    fn merge(runs: Vec<&'a Run>) -> Option<Self> {
+        let mut nodes: Vec<_> = runs.into_iter().map(Node::new).collect();
+        nodes.sort_by(|a, b| (a.ranks.first(), &a.node).cmp(&(b.ranks.first(), &b.node)));
+        number_namesakes(&mut nodes);
+        let missing_ranks = missing_ranks(&nodes);
+        let first_failure = blame::assign(&mut nodes, !missing_ranks.is_empty());
+        let trouble = |node: &Node| {
+            let summary = &node.run.summary;
+            let warned = summary.alerts.iter().any(|alert| alert.withdrawn_at_s.is_none());
+            let state = (node.outcome == Outcome::Running, node.outcome != Outcome::Completed);
+            (node.role == Some(Role::First), state, warned, (node.run.fullness() * 1e6) as u64)
+        };
+        let focus = (0..nodes.len()).rev().max_by_key(|&index| trouble(&nodes[index]))?;
+        let mut summary = nodes[focus].run.summary.clone();
+        if nodes.len() > 1 {
+            gather(&mut summary, &nodes, focus);
+        }
+        let request_bytes = nodes.iter().map(|node| request(node.run)).try_fold(0, |most, it| Some(most.max(it?)));
+        Some(Self { summary, request_bytes, nodes, first_failure, missing_ranks, earlier_tries: Vec::new(), focus })
+    }
+}
+
+fn number_namesakes(nodes: &mut [Node]) {
+    for index in 0..nodes.len() {
+        let name = &nodes[index].run.summary.node;
+        let count = |nodes: &[Node]| nodes.iter().filter(|node| node.run.summary.node == *name).count();
+        if count(nodes) > 1 {
+            nodes[index].node = format!("{name}#{}", count(&nodes[..=index]));
+        }
+    }
+}
+
+fn missing_ranks(nodes: &[Node]) -> Vec<u32> {
+    // A node that names no rank may be where the missing ones ran.
+    if nodes.iter().any(|node| node.ranks.is_empty()) {
+        return Vec::new();
+    }
+    let seen: BTreeSet<_> = nodes.iter().flat_map(|node| &node.ranks).collect();
+    let world = nodes.iter().filter_map(|node| node.run.world_size()).max();
+    let world = world.or(seen.last().map(|&&highest| highest).filter(|_| nodes.len() > 1)).unwrap_or(0);
+    (0..world.min(MOST_RANKS)).filter(|rank| !seen.contains(rank)).collect()
+}
+
+fn gather(summary: &mut Summary, nodes: &[Node], focus: usize) {
+    (summary.alerts, summary.causes) = Default::default();
+    let others = nodes.iter().enumerate().filter(|(index, _)| *index != focus).map(|(_, node)| node);
+    for node in [&nodes[focus]].into_iter().chain(others) {
+        let (own, name) = (&node.run.summary, || Some(node.node.clone()));
+        summary.alerts.extend(own.alerts.iter().map(|alert| Alert { node: name(), ..alert.clone() }));
+        summary.causes.extend(own.causes.iter().map(|cause| Cause { node: name(), ..cause.clone() }));
+        own.notes.iter().for_each(|note| summary.note(note));
+        summary.restarts = summary.restarts.max(own.restarts);
+        for pool in &own.pools {
+            match summary.pools.iter_mut().find(|known| known.name == pool.name) {
+                Some(known) if fullness(pool) > fullness(known) => known.clone_from(pool),
+                Some(_) => {}
+                None => summary.pools.push(pool.clone()),
+            }
+        }
+    }
+    summary.alerts.sort_by(|a, b| a.at_s.total_cmp(&b.at_s));
+}
+
+fn request(run: &Run) -> Option<u64> {
+    let Run { summary, timeline } = run;
+    let leaked = crate::check::leak(run, HOST).is_some();
+    let healthy = summary.outcome == Outcome::Completed && summary.restarts == 0 && summary.last_kill.is_none();
+    let wanted = (timeline.job_peak(summary).filter(|_| healthy && !leaked)?.bytes as f64 * REQUEST_MARGIN) as u64;
+    // People ask for round figures.
+    let unit = match wanted >> 30 {
+        0 => 64 << 20,
+        1..8 => 256 << 20,
+        _ => 1 << 30,
+    };
+    wanted.checked_next_multiple_of(unit)
+}

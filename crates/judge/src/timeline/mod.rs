@@ -1,0 +1,171 @@
+//! A job over time, for the views that draw it. Like the summary, it is a fold over events.
+
+mod share;
+mod track;
+
+pub use share::{Growth, JobPeak, job_bytes};
+pub use track::{Absorb, Track};
+
+use crate::Summary;
+use crate::event::{Event, Fact, HOST, Raised, Sample};
+use crate::evidence::Snapshot;
+use share::Share;
+use std::collections::BTreeMap;
+
+const MOST_MARKS: usize = 2000;
+const MOST_RANK_POINTS: usize = 128;
+
+/// A pool's use over a stretch of time. The kinds of page are those of its highest sample.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Level {
+    pub floor: u64,
+    pub peak: u64,
+    pub shared: u64,
+    pub cache: u64,
+    pub swap: u64,
+}
+
+impl From<&Sample> for Level {
+    fn from(&Sample { floor, peak, shared, cache, swap, .. }: &Sample) -> Self {
+        Self { floor, peak, shared, cache, swap }
+    }
+}
+
+impl Absorb for Level {
+    fn absorb(&mut self, later: Self) -> bool {
+        let higher = later.peak > self.peak;
+        *self = Self { floor: self.floor.min(later.floor), ..if higher { later } else { *self } };
+        higher
+    }
+}
+
+impl Absorb for Snapshot {
+    fn absorb(&mut self, later: Self) -> bool {
+        let higher = later.used > self.used;
+        if higher {
+            *self = later;
+        }
+        higher
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Step(pub u64);
+
+impl Absorb for Step {
+    fn absorb(&mut self, later: Self) -> bool {
+        *self = later;
+        true
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolHistory {
+    pub levels: Track<Level>,
+    pub limits: Track<u64>,
+}
+
+/// Something that happened at a moment. Alerts are in the summary.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mark {
+    Kill(Option<u32>),
+    /// A process ended on an error that stands for a lack of memory.
+    Crash(u32),
+    Raised(Raised),
+}
+
+#[derive(Clone, Debug)]
+pub struct Timeline {
+    most: usize,
+    pub pools: BTreeMap<String, PoolHistory>,
+    pub steps: Track<Step>,
+    pub snapshots: Track<Snapshot>,
+    pub latest_snapshot: Snapshot,
+    /// The most that each process was seen to hold of its own.
+    pub process_peaks: BTreeMap<u32, u64>,
+    /// What each rank's processes hold of their own.
+    pub ranks: BTreeMap<u32, Track<u64>>,
+    pub marks: Vec<(f64, Mark)>,
+    pub first_step_s: Option<f64>,
+    share: Share,
+}
+
+impl Timeline {
+    /// Keeps up to `most` points for each pool.
+    pub fn new(most: usize) -> Self {
+        Self {
+            most,
+            pools: BTreeMap::new(),
+            steps: Track::new(most / 8),
+            snapshots: Track::new((most / 32).max(128)),
+            latest_snapshot: Snapshot::default(),
+            process_peaks: BTreeMap::new(),
+            ranks: BTreeMap::new(),
+            marks: Vec::new(),
+            first_step_s: None,
+            share: Share::default(),
+        }
+    }
+
+    /// `summary` already includes the event.
+    pub fn observe(&mut self, event: &Event, summary: &Summary) {
+        let t = event.t;
+        match &event.fact {
+            Fact::Limit(limit) => {
+                let new = || PoolHistory { levels: Track::new(self.most), limits: Track::new(256) };
+                self.pools.entry(limit.pool.clone()).or_insert_with(new).limits.push(t, limit.bytes);
+                if limit.pool == HOST {
+                    self.share.limit(&limit.source);
+                }
+            }
+            Fact::Sample(sample) => {
+                if let Some(pool) = self.pools.get_mut(&sample.pool) {
+                    pool.levels.push(t, sample.into());
+                }
+                if sample.pool == HOST {
+                    self.share.sample(sample.peak);
+                }
+            }
+            Fact::Progress(progress) => {
+                self.first_step_s.get_or_insert(t);
+                self.steps.push(t, Step(progress.step));
+            }
+            Fact::Snapshot(snapshot) => self.snapshot(t, snapshot, summary),
+            Fact::OomKill(kill) if kill.of_job => self.mark(t, Mark::Kill(kill.pid)),
+            Fact::Crash(crash) => self.mark(t, Mark::Crash(crash.pid)),
+            Fact::Raised(raised) => self.mark(t, Mark::Raised(*raised)),
+            _ => {}
+        }
+    }
+
+    fn mark(&mut self, t: f64, mark: Mark) {
+        // The last marks tell how the job ended, and the first how the trouble began.
+        if self.marks.len() >= MOST_MARKS {
+            self.marks.remove(MOST_MARKS / 2);
+        }
+        self.marks.push((t, mark));
+    }
+
+    fn snapshot(&mut self, t: f64, snapshot: &Snapshot, summary: &Summary) {
+        let mut ranks = BTreeMap::new();
+        for process in &snapshot.processes {
+            self.process_peaks.entry(process.0).or_default().absorb(process.1);
+            if let Some(rank) = summary.processes.get(&process.0).and_then(|info| info.rank) {
+                let total: &mut u64 = ranks.entry(rank).or_default();
+                *total = total.saturating_add(process.1);
+            }
+        }
+        for (rank, bytes) in ranks {
+            self.ranks.entry(rank).or_insert_with(|| Track::new(MOST_RANK_POINTS)).push(t, bytes);
+        }
+        self.share.snapshot(snapshot);
+        self.snapshots.push(t, snapshot.clone());
+        self.latest_snapshot.clone_from(snapshot);
+    }
+
+    /// The last step reported by time `t`.
+    pub fn step_at(&self, t: f64) -> Option<u64> {
+        let steps = self.steps.points();
+        Some(steps[steps.partition_point(|point| point.0 <= t).checked_sub(1)?].1.0)
+    }
+}

@@ -1,0 +1,99 @@
+//! A running job in Prometheus's text format. Names and labels here are a promise: add, and never rename.
+
+use crate::job::time_left;
+use crate::message::kind_name;
+use memwarden_judge::Summary;
+use memwarden_judge::evidence::Snapshot;
+use memwarden_judge::finding::{Alert, AlertKind};
+use memwarden_judge::summary::Pool;
+use memwarden_judge::text::{printable, shortened};
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+type Labels = Vec<(&'static str, String)>;
+
+#[derive(Default)]
+struct Exposition(String);
+
+impl Exposition {
+    fn family(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
+        // Names that differ may read alike once escaped and cut, and a series must not appear twice.
+        let mut unique = BTreeMap::new();
+        for (labels, value) in series {
+            let labels: Vec<_> = labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).collect();
+            *unique.entry(labels.join(",")).or_insert(0.0) += value;
+        }
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        if !unique.is_empty() {
+            let _ = writeln!(self.0, "# HELP memwarden_{name} {help}\n# TYPE memwarden_{name} {kind}");
+        }
+        for (labels, value) in unique {
+            let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
+            let _ = writeln!(self.0, "memwarden_{name}{labels} {value}");
+        }
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: Option<u64>) {
+        self.family(name, help, value.map(|value| (Vec::new(), value as f64)));
+    }
+}
+
+fn escaped(value: &str) -> String {
+    printable(&shortened(value, 200)).replace('\\', r"\\").replace('"', "\\\"")
+}
+
+pub fn render(summary: &Summary, snapshot: &Snapshot, kills: u64) -> String {
+    let mut out = Exposition::default();
+    let mut by_pool = |name, help, value: &dyn Fn(&Pool) -> Option<f64>| {
+        let series = summary.pools.iter().filter_map(|pool| Some((vec![("pool", pool.name.clone())], value(pool)?)));
+        out.family(name, help, series);
+    };
+    by_pool("limit_bytes", "The pool's limit.", &|pool| Some(pool.limit_bytes as f64));
+    by_pool("used_bytes", "Use that can't be reclaimed, at its highest in the latest sample.", &|pool| {
+        (!pool.latest.pool.is_empty()).then_some(pool.latest.peak as f64)
+    });
+    by_pool("peak_bytes", "The highest use so far.", &|pool| Some(pool.peak_bytes as f64));
+    by_pool("time_left_seconds", "Time until the limit, while a forecast stands.", &|pool| {
+        time_left(summary, &pool.name).map(f64::round)
+    });
+
+    let alerts = |counts: fn(&Alert) -> bool| {
+        let kinds = [AlertKind::Forecast, AlertKind::Threshold, AlertKind::Thrash];
+        summary.pools.iter().flat_map(move |pool| {
+            kinds.map(|kind| {
+                let count = summary.alerts.iter().filter(|it| it.pool == pool.name && it.kind == kind && counts(it));
+                (vec![("pool", pool.name.clone()), ("kind", kind_name(kind).to_owned())], count.count() as f64)
+            })
+        })
+    };
+    let standing = alerts(|alert| alert.withdrawn_at_s.is_none()).map(|(labels, count)| (labels, count.min(1.0)));
+    out.family("alert", "1 while an alert of this kind stands.", standing);
+    let causes = summary.causes.first().map(|cause| {
+        let place = cause.file.as_ref().zip(cause.line).map(|(file, line)| format!("{file}:{line}"));
+        let labels = vec![
+            ("pool", cause.pool.clone()),
+            ("kind", cause.kind.name().to_owned()),
+            ("holder", cause.holder.clone().unwrap_or_default()),
+            ("line", place.unwrap_or_default()),
+        ];
+        (labels, 1.0)
+    });
+    out.family("cause_info", "The likeliest cause, once there is one.", causes);
+
+    // Process ids would make a new series for every worker of every epoch.
+    let processes = snapshot.processes.iter().filter_map(|process| {
+        let info = summary.processes.get(&process.0)?;
+        let rank = info.rank.map(|rank| rank.to_string()).unwrap_or_default();
+        let role = if info.worker { "worker" } else { "main" };
+        Some((vec![("name", info.name.clone()), ("rank", rank), ("role", role.to_owned())], process.1 as f64))
+    });
+    out.family("process_bytes", "Private memory of the job's 64 largest processes.", processes);
+    out.single("processes", "How many processes the job has.", Some(snapshot.count.into()));
+    out.single("step", "The latest step.", summary.steps);
+    out.single("planned_steps", "The step at which the job will end.", summary.total_steps);
+    out.single("oom_kills_total", "The job's processes that the kernel killed for lack of memory.", Some(kills));
+    out.single("restarts_total", "Restarts by a rescue.", Some(summary.restarts.into()));
+    out.0
+}

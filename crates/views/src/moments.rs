@@ -1,0 +1,44 @@
+//! What happened to one node, in order: the marks on a chart, and the list beneath it.
+
+use crate::message;
+use memwarden_judge::job::Run;
+use memwarden_judge::text::printable;
+use memwarden_judge::timeline::Mark;
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Moment {
+    pub t: f64,
+    /// One word, which labels the mark.
+    pub kind: &'static str,
+    /// Safe to print.
+    pub text: String,
+}
+
+pub fn moments(Run { summary, timeline }: &Run) -> Vec<Moment> {
+    let mut moments = Vec::new();
+    let mut add = |t, kind, text: String| moments.push(Moment { t, kind, text: printable(&text) });
+    for alert in &summary.alerts {
+        let kind = message::kind_name(alert.kind);
+        add(alert.at_s, kind, message::alert_headline(alert, summary));
+        if let Some(t) = alert.withdrawn_at_s {
+            add(t, "withdrawn", format!("the {kind} alert on {} was withdrawn", message::pool_name(&alert.pool)));
+        }
+    }
+    let who = |pid: Option<u32>| {
+        let known = pid.and_then(|pid| summary.processes.get(&pid));
+        known.map_or_else(|| "one of the job's processes".to_owned(), |info| info.label())
+    };
+    for (t, mark) in &timeline.marks {
+        let (kind, text) = match mark {
+            Mark::Kill(pid) => ("killed", format!("the kernel killed {} for lack of memory", who(*pid))),
+            Mark::Crash(pid) => ("error", format!("{} ran out of memory or descriptors", who(Some(*pid)))),
+            Mark::Raised(it) if it.lost_peer => ("error", format!("{} lost contact with a peer", who(Some(it.pid)))),
+            Mark::Raised(it) => ("error", format!("{} ended on an exception", who(Some(it.pid)))),
+        };
+        add(*t, kind, text);
+    }
+    moments.sort_by(|a, b| a.t.total_cmp(&b.t));
+    moments.dedup_by(|a, b| a.t == b.t && a.text == b.text);
+    moments
+}

@@ -1,0 +1,252 @@
+
+// The charts. Text from the job reaches the document only as text nodes.
+
+const MARGIN = { left: 62, right: 10, top: 36, bottom: 24 };
+// Each band has a texture as well as a colour.
+const TEXTURES = ["", "M0 8L8 0", "M0 0L8 8", "M0 4H8", "M4 0V8", "M0 8L8 0M0 0L8 8", "M0 4H8M4 0V8", "M3 4H5"];
+const forecastEnds = data.charts.flatMap((chart) => chart.forecasts.map(([, [t]]) => t));
+const whole = [0, Math.max(data.duration, 0.01, ...forecastEnds.map((t) => Math.min(t, (data.running ? 2 : 1.1) * data.duration)))];
+const shown = { span: whole, bySteps: false };
+const redraws = [];
+
+function add(parent, tag, attributes = {}, text = null) {
+  const drawing = tag === "svg" || parent instanceof SVGElement;
+  const element = drawing ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  if (text !== null) element.textContent = text;
+  return parent.appendChild(element);
+}
+
+function show(changes) {
+  Object.assign(shown, changes);
+  redraws.forEach((redraw) => redraw());
+}
+
+function zoom(from, to) {
+  const width = Math.min(whole[1], Math.max(to - from, 0.05));
+  const start = Math.max(0, Math.min(from, whole[1] - width));
+  show({ span: [start, start + width] });
+}
+
+function zoomBy(factor, shift = 0) {
+  const [from, to] = shown.span;
+  const middle = (from + to) / 2 + shift * (to - from);
+  zoom(middle - ((to - from) * factor) / 2, middle + ((to - from) * factor) / 2);
+}
+
+// Each choice is a label, an action, and perhaps a test of whether it is in force.
+function buttons(bar, name, choices) {
+  const group = add(bar, "div", { role: "group", "aria-label": name });
+  for (const [label, act, isOn] of choices) {
+    const button = add(group, "button", { type: "button" }, label);
+    button.onclick = act;
+    if (isOn) redraws.push(() => button.setAttribute("aria-pressed", isOn()));
+  }
+}
+
+class Chart {
+  constructor(section, chart, number) {
+    Object.assign(this, chart, { section, number, view: 0, dragged: null });
+    const bar = section.querySelector(".bar");
+    const pick = ([name], view) => [name, () => ((this.view = view), show()), () => this.view === view];
+    if (this.views.length > 1) buttons(bar, "Split by", this.views.map(pick));
+    if (number === 0 && data.steps.length > 1) {
+      const axis = (name, bySteps) => [name, () => show({ bySteps }), () => shown.bySteps === bySteps];
+      buttons(bar, "Axis", [axis("Time", false), axis(data.stepWord === "step" ? "Step" : "Batch", true)]);
+    }
+    if (number === 0) buttons(bar, "Zoom", [["+", () => zoomBy(0.5)], ["−", () => zoomBy(2)], ["All", () => zoom(...whole)]]);
+    this.svg = add(section, "svg", { class: "plot", tabindex: 0, role: "img", "aria-label": `${this.title} over time` });
+    add(section, "ul", { class: "legend" });
+    this.tip = add(section, "div", { class: "tip", hidden: "" });
+    this.listen();
+    redraws.push(() => this.draw());
+  }
+
+  get drawn() {
+    return [...(this.views[this.view]?.[1] ?? []), ...this.series];
+  }
+
+  x(t) {
+    return MARGIN.left + ((t - shown.span[0]) / (shown.span[1] - shown.span[0])) * this.width;
+  }
+
+  y(value) {
+    return MARGIN.top + this.height * (1 - value / this.top);
+  }
+
+  timeAt(event) {
+    const share = (event.clientX - this.svg.getBoundingClientRect().left - MARGIN.left) / this.width;
+    return shown.span[0] + Math.max(0, Math.min(1, share)) * (shown.span[1] - shown.span[0]);
+  }
+
+  draw() {
+    this.width = Math.max(50, this.section.clientWidth - MARGIN.left - MARGIN.right);
+    this.height = this.number === 0 ? Math.min(260, 120 + this.width / 4) : 130;
+    this.svg.replaceChildren();
+    this.svg.setAttribute("height", this.height + MARGIN.top + MARGIN.bottom);
+    this.legend = this.section.querySelector(".legend");
+    this.legend.replaceChildren();
+
+    const bands = this.drawn.filter((series) => series.shape === "band");
+    const lines = this.drawn.filter((series) => series.shape !== "band");
+    const thin = (series, value) => highestByColumn(this.times[series.times], value, ...shown.span, (t) => this.x(t));
+    const total = (index) => bands.reduce((sum, band) => sum + band.values[index], 0);
+    const stack = bands.length ? thin(bands[0], total) : [];
+    const traces = lines.map((series) => thin(series, (index) => series.values[index]));
+    const highest = Math.max(1, ...stack.map(total), ...lines.flatMap((it, n) => traces[n].map((index) => it.values[index])));
+    const limit = this.limits[Math.max(0, after(this.limits.map(([t]) => t), shown.span[1]) - 1)]?.[1] ?? 0;
+    // A limit far above the job would flatten it to nothing.
+    const inScale = limit < 5 * highest;
+    this.top = 1.04 * Math.max(highest, inScale ? limit : 1.1 * highest);
+
+    this.drawAxes();
+    const clip = add(this.svg, "clipPath", { id: `clip${this.number}` });
+    add(clip, "rect", { x: MARGIN.left, y: MARGIN.top, width: this.width, height: this.height });
+    this.area = add(this.svg, "g", { "clip-path": `url(#clip${this.number})` });
+    this.drawBands(bands, stack);
+    lines.forEach((series, n) => this.drawLine(series, traces[n], n));
+    this.drawLimit(limit, inScale);
+    this.drawMoments();
+    this.choice = add(this.area, "rect", { class: "choice", y: MARGIN.top, height: this.height, width: 0 });
+    this.cursor = add(this.area, "line", { class: "cursor", y1: MARGIN.top, y2: MARGIN.top + this.height });
+  }
+
+  key(name, tag, attributes) {
+    const item = add(this.legend, "li");
+    const box = tag === "rect" ? { width: 22, height: 12 } : tag === "path" ? {} : { x2: 22, y1: 6, y2: 6 };
+    add(add(item, "svg", { "aria-hidden": true }), tag, { ...box, ...attributes });
+    item.append(name);
+  }
+
+  drawAxes() {
+    const [right, bottom] = [MARGIN.left + this.width, MARGIN.top + this.height];
+    for (const bytes of byteTicks(this.top * this.unit)) {
+      const y = this.y(bytes / this.unit);
+      add(this.svg, "line", { class: "grid", x1: MARGIN.left, x2: right, y1: y, y2: y });
+      add(this.svg, "text", { x: MARGIN.left - 6, y: y + 4, "text-anchor": "end" }, size(bytes).replace(/\.0+ |(\.\d)0 /, "$1 "));
+    }
+    for (const [t, label] of (shown.bySteps ? stepTicks : timeTicks)(...shown.span, Math.max(2, this.width / 95))) {
+      const x = this.x(t);
+      add(this.svg, "line", { class: "grid", x1: x, x2: x, y1: bottom, y2: bottom + 5 });
+      add(this.svg, "text", { x, y: bottom + 18, "text-anchor": x > right - 25 ? "end" : "middle" }, label);
+    }
+    if (shown.bySteps) add(this.svg, "text", { x: 0, y: bottom + 18 }, data.stepWord);
+    const startUp = Math.min(this.width, this.x(data.firstStep ?? 0) - MARGIN.left);
+    if (startUp > 0) add(this.svg, "rect", { class: "phase", x: MARGIN.left, y: MARGIN.top, width: startUp, height: this.height });
+    if (startUp > 55) add(this.svg, "text", { x: MARGIN.left + 5, y: MARGIN.top + 40 }, "start-up");
+  }
+
+  points(series, indices, value) {
+    return indices.map((index) => `${this.x(this.times[series.times][index]).toFixed(1)},${this.y(value(index)).toFixed(1)}`);
+  }
+
+  drawBands(bands, indices) {
+    const sum = (count) => (index) => bands.slice(0, count).reduce((total, band) => total + band.values[index], 0);
+    bands.forEach((band, n) => {
+      const [id, colour] = [`band${this.number}-${n}`, `var(--c${n % 8})`];
+      const pattern = add(this.svg, "pattern", { id, width: 8, height: 8, patternUnits: "userSpaceOnUse" });
+      add(pattern, "rect", { width: 8, height: 8, fill: colour, opacity: 0.35 });
+      if (n > 0) add(pattern, "path", { d: TEXTURES[n % 8], stroke: colour, "stroke-width": 1.3 });
+      const outline = [...this.points(band, indices, sum(n + 1)), ...this.points(band, indices, sum(n)).reverse()];
+      add(this.area, "polygon", { points: outline.join(" "), fill: `url(#${id})` });
+      this.key(band.name, "rect", { fill: `url(#${id})`, stroke: colour });
+    });
+  }
+
+  drawLine(series, indices, n) {
+    const points = this.points(series, indices, (index) => series.values[index]);
+    if (series.shape === "line") {
+      add(this.area, "polyline", { class: "line", points: points.join(" ") });
+      return this.key(series.name, "line", { class: "line" });
+    }
+    const symbol = ["m-2 0a2 2 0 1 0 4 0a2 2 0 1 0-4 0", "m0-5l5 9h-10z", "m-4-4h8v8h-8z", "m0-5l5 5l-5 5l-5-5z"][n % 4];
+    const fill = `var(--c${n % 8})`;
+    add(this.area, "path", { d: points.map((point) => `M${point}${symbol}`).join(""), fill });
+    this.key(series.name, "path", { d: `M11,6${symbol}`, fill });
+  }
+
+  drawLimit(limit, inScale) {
+    const steps = this.limits.map(([t, value], n) => `${n ? `H${this.x(t)}V` : `M${this.x(0)},`}${this.y(value)}`);
+    if (steps.length) add(this.area, "path", { class: "limit", d: `${steps.join("")}H${MARGIN.left + this.width}` });
+    const label = `limit ${size(limit * this.unit)}${inScale ? "" : ", above the chart"}`;
+    add(this.svg, "text", { class: "label", x: MARGIN.left + 5, y: (inScale ? this.y(limit) : MARGIN.top) + 14 }, label);
+    if (inScale) this.key("limit", "line", { class: "limit" });
+    for (const [[t0, value0], [t1, value1]] of this.forecasts) {
+      add(this.area, "line", { class: "forecast", x1: this.x(t0), y1: this.y(value0), x2: this.x(t1), y2: this.y(value1) });
+    }
+    if (this.forecasts.length) this.key("forecast, as it stood", "line", { class: "forecast" });
+  }
+
+  // Labels take two rows. One that finds no room is left to the hover and to the list.
+  drawMoments() {
+    const taken = [[], []];
+    for (const { t, kind } of [...data.moments].reverse().filter(({ t }) => t >= shown.span[0] && t <= shown.span[1])) {
+      const [x, half] = [this.x(t), 3.4 * kind.length + 3];
+      const middle = Math.min(x, MARGIN.left + this.width + MARGIN.right - half);
+      const row = taken.findIndex((labels) => labels.every(([other, its]) => Math.abs(other - middle) > half + its));
+      const y = MARGIN.top - 6 - 14 * Math.max(row, 0);
+      add(this.svg, "line", { class: "mark", x1: x, x2: x, y1: MARGIN.top - 2, y2: MARGIN.top + this.height });
+      if (row < 0) continue;
+      taken[row].push([middle, half]);
+      add(this.svg, "text", { class: "label", x: middle, y, "text-anchor": "middle" }, kind);
+    }
+  }
+
+  hover(event) {
+    const t = this.timeAt(event);
+    const pixel = (shown.span[1] - shown.span[0]) / this.width;
+    const step = stepAt(t);
+    const rows = [moment(t, pixel) + (step === null ? "" : `, ${data.stepWord} ${step.toLocaleString("en")}`)];
+    for (const { name, shape, times, values } of this.drawn.reverse()) {
+      const at = this.times[times];
+      // The highest under the pointer, or else the nearest.
+      const [first, end] = [after(at, t - 2 * pixel), after(at, t + 2 * pixel)];
+      let index = first > 0 && (first === at.length || t - at[first - 1] < at[first] - t) ? first - 1 : first;
+      for (let other = first; shape !== "band" && other < end; other++) if (values[other] > values[index]) index = other;
+      if (index < at.length && (shape !== "dots" || Math.abs(at[index] - t) < 12 * pixel)) {
+        rows.push(`${name}: ${size(values[index] * this.unit)}`);
+      }
+    }
+    rows.push(...data.moments.filter((it) => Math.abs(it.t - t) < 6 * pixel).slice(-4).map((it) => it.text));
+    Object.assign(this.tip, { textContent: rows.join("\n"), hidden: false });
+    const x = this.x(t);
+    const left = x > this.section.clientWidth / 2 ? x - this.tip.offsetWidth - 12 : x + 12;
+    const top = this.svg.getBoundingClientRect().top - this.section.getBoundingClientRect().top + MARGIN.top;
+    const most = this.section.clientWidth - this.tip.offsetWidth;
+    Object.assign(this.tip.style, { left: `${Math.max(0, Math.min(left, most))}px`, top: `${top}px` });
+    for (const end of ["x1", "x2"]) this.cursor.setAttribute(end, x);
+    if (this.dragged !== null) {
+      this.choice.setAttribute("x", Math.min(x, this.x(this.dragged)));
+      this.choice.setAttribute("width", Math.abs(x - this.x(this.dragged)));
+    }
+  }
+
+  listen() {
+    const { svg } = this;
+    svg.onpointerdown = (event) => {
+      this.dragged = this.timeAt(event);
+      svg.setPointerCapture(event.pointerId);
+      this.hover(event);
+    };
+    svg.onpointermove = (event) => this.hover(event);
+    svg.onpointerup = (event) => {
+      const [from, to] = [this.dragged ?? this.timeAt(event), this.timeAt(event)].sort((a, b) => a - b);
+      this.dragged = null;
+      this.choice.setAttribute("width", 0);
+      if (this.x(to) - this.x(from) > 6) zoom(from, to), (this.tip.hidden = true);
+    };
+    svg.onpointerleave = svg.onpointercancel = (event) => {
+      // A finger leaves as it lifts, and its reading should stay.
+      if (event.type === "pointerleave" && event.pointerType === "touch") return;
+      [this.dragged, this.tip.hidden] = [null, true];
+      for (const end of ["x1", "x2"]) this.cursor.setAttribute(end, 0);
+    };
+    svg.ondblclick = () => zoom(...whole);
+    const keys = { "+": [0.5], "-": [2], ArrowLeft: [1, -0.25], ArrowRight: [1, 0.25] };
+    svg.onkeydown = (event) => void (keys[event.key] && zoomBy(...keys[event.key]));
+  }
+}
+
+document.querySelectorAll(".chart").forEach((section, number) => new Chart(section, data.charts[number], number));
+addEventListener("resize", () => show());
+show();
