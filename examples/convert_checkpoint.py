@@ -73,6 +73,8 @@ def main() -> None:
     if options.output.is_dir() and any(options.output.iterdir()):
         parser.error(f"{options.output} is not empty")
 
+    # The pieces are too small to share out, and PyTorch's idle threads would spin on the readers' cores.
+    torch.set_num_threads(1)
     stats = Stats()
     dtype, quantize = (torch.bfloat16, None) if options.to == "bf16" else (None, to_int8)
     try:
