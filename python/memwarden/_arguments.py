@@ -1,6 +1,7 @@
 """Refusing bad arguments by name."""
 
 import math
+import os
 from numbers import Real
 
 _MOST_STEPS = 2**62
@@ -30,3 +31,9 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__} {value!r}")
     return value
+
+
+def folder(name: str, value: object) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a folder's path, got {type(value).__name__} {value!r}")
+    return os.fsdecode(value)

@@ -1,6 +1,7 @@
 """Warnings, cleanup and peaks for a training loop of your own."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from memwarden import _arguments
@@ -26,11 +27,13 @@ class Guard:
         gc_steps: int = 0,
         empty_cache_steps: int = 0,
         disable_auto_gc: bool = False,
+        forecast: bool = True,
+        out: str | os.PathLike[str] | None = None,
         log_peaks: bool = True,
         reset_peaks: bool = False,
     ) -> None:
         settings = ram_threshold, vram_threshold, check_every_steps, repeat_warning_steps
-        self._monitor = Monitor(*settings, log_peaks=log_peaks, reset_peaks=reset_peaks)
+        self._monitor = Monitor(*settings, forecast=forecast, out=out, log_peaks=log_peaks, reset_peaks=reset_peaks)
         self._cleanup = Cleanup(gc_steps, empty_cache_steps, disable_auto_gc)
         self._total_steps = None if total_steps is None else _arguments.steps("total_steps", total_steps, least=1)
         self._step = 0
@@ -41,14 +44,14 @@ class Guard:
         if self._run is not None:
             raise RuntimeError("this Guard is already in use")
         self._step, self._last_peaks = 0, {}
-        self._run = self._monitor._start_run(self._total_steps, logs=True)
+        self._run = self._monitor._start_run(self._total_steps, logs=True, counts=True)
         self._cleanup._start_cleanup()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, raised: object = None, *details: object) -> None:
         run, self._run = self._running(), None
         self._cleanup._stop_cleanup()
-        self._monitor._stop_run()
+        self._monitor._stop_run(completed=raised is None)
         self._last_peaks = run.take_peaks()
 
     def step(self, step: int | None = None) -> None:

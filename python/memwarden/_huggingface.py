@@ -17,13 +17,15 @@ class MemoryWarningCallback(Monitor, TrainerCallback):
     """Warns when host or device memory reaches a threshold or is heading for its limit.
 
     It checks at the first step and every `check_every_steps` after, and repeats a warning no sooner than
-    `repeat_warning_steps` later. `log_peaks` adds memory peaks to the Trainer's logs; `reset_peaks` lets it reset
-    PyTorch's peak counters to measure them.
+    `repeat_warning_steps` later. `out` is a folder to record to. `log_peaks` adds memory peaks to the Trainer's
+    logs; `reset_peaks` lets it reset PyTorch's peak counters to measure them.
     """
 
     def on_train_begin(self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any) -> None:
         total = getattr(state, "max_steps", 0)
-        self._start_run(total if isinstance(total, int) else None, logs=getattr(state, "is_world_process_zero", True))
+        self._start_run(
+            total if isinstance(total, int) and total > 0 else None, logs=getattr(state, "is_world_process_zero", True)
+        )
         if self.log_peaks:
             self._precede_loggers()
 

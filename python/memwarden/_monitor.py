@@ -1,13 +1,20 @@
 """What every trainer's callback does at a step: warn, and keep track of peaks."""
 
 import contextlib
+import copy
+import math
+import os
 import sys
+from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
-from memwarden import _arguments, _native
-from memwarden._accelerator import accelerator
-from memwarden._process import say
+from memwarden import _arguments, _native, _watch
+from memwarden._process import global_rank, say
 from memwarden._readings import GB, device_usage
+from memwarden.agent.accelerator import accelerator
+
+SHORTEST_RECORD_S = 0.1
 
 
 class Monitor:
@@ -20,6 +27,8 @@ class Monitor:
         check_every_steps: int = 10,
         repeat_warning_steps: int = 200,
         *,
+        forecast: bool = True,
+        out: str | os.PathLike[str] | None = None,
         log_peaks: bool = True,
         reset_peaks: bool = False,
     ) -> None:
@@ -27,6 +36,8 @@ class Monitor:
         self.vram_threshold = _arguments.threshold("vram_threshold", vram_threshold)
         self.check_every_steps = _arguments.steps("check_every_steps", check_every_steps, least=1)
         self.repeat_warning_steps = _arguments.steps("repeat_warning_steps", repeat_warning_steps, least=1)
+        self.forecast = _arguments.flag("forecast", forecast)
+        self.out = None if out is None else _arguments.folder("out", out)
         self.log_peaks = _arguments.flag("log_peaks", log_peaks)
         self.reset_peaks = _arguments.flag("reset_peaks", reset_peaks)
         self._run: Run | None = None
@@ -34,44 +45,77 @@ class Monitor:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_run": None}
 
-    def _start_run(self, total_steps: int | None, *, logs: bool) -> "Run":
-        self._stop_run()
-        self._run = Run(self, measures=logs and self.log_peaks)
+    def _start_run(self, total_steps: int | None, *, logs: bool, counts: bool = False) -> "Run":
+        self._stop_run(completed=False)
+        self._run = Run(self)
         say(self._run.warnings.banner())
+        self._run.start(total_steps, logs=logs, counts=counts)
         return self._run
 
     def _join_run(self) -> "Run":
         """For a trainer that reports steps without saying that it began."""
-        self._run = Run(self, measures=False)
+        self._run = Run(self)
         return self._run
 
-    def _stop_run(self) -> None:
+    def _stop_run(self, *, completed: bool = True) -> None:
         if self._run is not None:
-            self._run.close()
+            self._run.close(completed)
             self._run = None
 
 
 class Run:
     """One stretch of training. A fault of its own is said once, and never reaches the trainer."""
 
-    def __init__(self, settings: Monitor, *, measures: bool) -> None:
+    def __init__(self, settings: Monitor) -> None:
         self.warnings = _native.StepWarnings(
             settings.ram_threshold, settings.vram_threshold, settings.check_every_steps, settings.repeat_warning_steps
         )
         self.phase = ""
-        self._resets = settings.reset_peaks
-        self._meter = _native.PeakMeter() if measures else None
-        self._peaks: dict[str, float] = {}
-        self._complained = False
+        # A copy, so that dropping the callback ends the run without waiting for the collector.
+        self._settings = copy.copy(settings)
+        self._meter: _native.PeakMeter | None = None
+        self._line: _watch.Line | None = None
+        self._advance: Callable[[int], None] | None = None
+        # For the trainer's log, by key; for the recording, by phase and pool, with the step.
+        self._unlogged: dict[str, float] = {}
+        self._unrecorded: dict[tuple[str, str], tuple[int, int]] = {}
+        self._high_water: dict[str, int] = {}
+        self._step, self._began, self._record_at = 0, monotonic(), math.inf
+        self._complaints: set[str] = set()
 
-    def close(self) -> None:
-        self.enter("")
-        self._fold()
-        self._meter = None
+    def start(self, total_steps: int | None, *, logs: bool, counts: bool) -> None:
+        settings = self._settings
+        if _watch.is_disabled():
+            return
+        try:
+            wanted = settings.forecast or settings.out is not None
+            self._line = _watch.connect(total_steps, settings.ram_threshold, settings.out, start=wanted, counts=counts)
+        except Exception as error:
+            self._complain("there will be no forecast", error)
+        self._advance = self._line.advance if self._line else None
+        records = self._line is not None and self._line.recorded and global_rank() == 0
+        if records or (logs and settings.log_peaks):
+            self._meter = _native.PeakMeter()
+        if records:
+            self._record_at = 0.0
+
+    def close(self, completed: bool) -> None:
+        if self._record_at < math.inf:
+            self._record()
+        else:
+            self._fold()
+        if self._line is not None:
+            self._line.close(completed)
+        self._meter = self._line = self._advance = None
 
     def step(self, step: int) -> None:
+        self._step = step
         if self.warnings.due(step):
             self._check(step)
+        if self._advance is not None:
+            self._advance(step)
+        if self._record_at < math.inf and monotonic() >= self._record_at:
+            self._record()
 
     def _check(self, step: int) -> None:
         devices = []
@@ -79,7 +123,7 @@ class Run:
             kind, usage = device_usage()
             devices = [(f"{kind}:{index}", used, total) for index, used, total in usage]
         except Exception as error:
-            self._complain(error)
+            self._complain("cannot read device memory", error)
         if lines := self.warnings.check(step, devices):
             say(*lines)
 
@@ -93,37 +137,53 @@ class Run:
         """The highest figures since the last call, in GB; else only until the present phase began."""
         if until_now:
             self._fold()
-        peaks, self._peaks = self._peaks, {}
-        return peaks
+        peaks, self._unlogged = self._unlogged, {}
+        return peaks if self._settings.log_peaks else {}
+
+    def _record(self) -> None:
+        """Each step at first, then ever more steps at a time, so that a recording grows far slower than time."""
+        self._fold()
+        now = monotonic()
+        self._record_at = now + max((now - self._began) / 100, SHORTEST_RECORD_S)
+        peaks, self._unrecorded = self._unrecorded, {}
+        if peaks and self._line is not None:
+            fields = "phase", "pool", "peak_bytes", "step"
+            self._line.link.send("peaks", [dict(zip(fields, key + at, strict=True)) for key, at in peaks.items()])
 
     def _fold(self) -> None:
         if self._meter is None:
             return
-        prefix = f"{self.phase}_" if self.phase else ""
         if (host := self._meter.take()) is not None:
-            self._note(f"{prefix}host_peak", host)
+            self._note("host", "peak", host, exact=True)
         try:
             if (device := accelerator(started=True)) is None:
                 return
+            resets = self._settings.reset_peaks
             for index in device.indices():
-                allocated, peak, _, ever_reserved = device.memory(index)
+                if device.has_context(index) is False:
+                    continue
+                pool, (allocated, peak, _, ever_reserved) = f"{device.kind}:{index}", device.memory(index)
                 if not ever_reserved:
                     continue
-                name = f"{device.kind}{index}"
-                self._note(f"{prefix}{name}_allocated", allocated)
-                # Left alone, PyTorch's counter holds the highest point since the user last reset it.
-                self._note(f"{prefix}{name}_peak" if self._resets else f"{name}_high_water", peak)
-                if self._resets:
+                self._note(pool, "allocated", allocated, exact=False)
+                # Left alone, PyTorch's counter is this stretch's peak only if it has moved during it.
+                moved, self._high_water[pool] = peak != self._high_water.get(pool), peak
+                self._note(pool, "peak" if resets else "high_water", peak, exact=resets or moved)
+                if resets:
                     device.reset_peaks(index)
         except Exception as error:
-            self._complain(error)
+            self._complain("cannot read device memory", error)
 
-    def _note(self, name: str, size: int) -> None:
-        key = f"memory/{name}_gb"
-        self._peaks[key] = max(self._peaks.get(key, 0.0), round(size / GB, 4))
+    def _note(self, pool: str, figure: str, size: int, *, exact: bool) -> None:
+        prefix = f"{self.phase}_" if self.phase and figure != "high_water" else ""
+        key = f"memory/{prefix}{pool.replace(':', '')}_{figure}_gb"
+        self._unlogged[key] = max(self._unlogged.get(key, 0.0), round(size / GB, 4))
+        if exact and self._record_at < math.inf:
+            place = self.phase or "train", pool
+            self._unrecorded[place] = max(self._unrecorded.get(place, (0, 0)), (size, self._step))
 
-    def _complain(self, error: Exception) -> None:
-        if not self._complained:
-            self._complained = True
+    def _complain(self, problem: str, error: Exception) -> None:
+        if problem not in self._complaints:
+            self._complaints.add(problem)
             with contextlib.suppress(OSError, ValueError):
-                print(f"memwarden: warning: cannot read device memory: {error!r}", file=sys.stderr)
+                print(f"memwarden: warning: {problem}: {type(error).__name__}: {error}", file=sys.stderr)

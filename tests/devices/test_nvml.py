@@ -24,7 +24,7 @@ def test_used_is_everything_that_is_not_free(driver, libraries, monkeypatch, age
     driver.add(80, used=10, reserved=0.5)
     pools, errors = status()
     assert (pools["cuda:0"]["used_bytes"], pools["cuda:0"]["limit_bytes"], errors) == (10.5 * GIB, 80 * GIB, "")
-    assert "Stand-in GPU (NVML)" in subprocess.check_output(["memwarden", "status"], text=True)
+    assert "Stand-in GPU through NVML" in subprocess.check_output(["memwarden", "status"], text=True)
 
 
 @pytest.mark.parametrize(

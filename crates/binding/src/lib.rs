@@ -3,6 +3,8 @@
 mod bandwidth;
 mod monitor;
 mod readings;
+#[cfg(target_os = "linux")]
+mod watcher;
 mod weights;
 
 use pyo3::prelude::*;
@@ -13,6 +15,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     bandwidth::register(module)?;
     monitor::register(module)?;
     readings::register(module)?;
+    #[cfg(target_os = "linux")]
+    watcher::register(module)?;
     weights::register(module)?;
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! What is recorded. These types are the recording's format: add fields with defaults, and never rename one.
 
+use crate::devices::{DeviceError, DeviceUse};
 use crate::evidence::{Census, Crash, ProcessInfo, Snapshot, Survey, Trace};
 use crate::finding::{Alert, Cause, Withdrawal};
+use crate::peaks::Peak;
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: u32 = 1;
@@ -52,6 +54,9 @@ pub enum Fact {
     Census(Census),
     Trace(Trace),
     Crash(Crash),
+    DeviceUse(DeviceUse),
+    DeviceError(Box<DeviceError>),
+    Peaks(Vec<Peak>),
     OomKill(OomKill),
     Alert(Alert),
     Withdrawal(Withdrawal),
@@ -112,6 +117,9 @@ pub struct Sample {
     /// The share of the time in which every task waited for memory. Measured only near the limit.
     #[serde(skip_serializing_if = "is_default")]
     pub stalled: f64,
+    /// A device has not been seen to grow since start-up, so its being full is no news.
+    #[serde(skip_serializing_if = "is_default")]
+    pub settled: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

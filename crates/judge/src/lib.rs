@@ -5,6 +5,7 @@
 
 pub mod bandwidth;
 pub mod check;
+pub mod devices;
 pub mod diagnosis;
 pub mod event;
 pub mod evidence;
@@ -13,6 +14,7 @@ pub mod forecast;
 pub mod job;
 mod judge;
 mod outcome;
+pub mod peaks;
 mod pressure;
 pub mod progress;
 pub mod size;

@@ -1,9 +1,11 @@
 //! The one account of a job that every view draws on. Serialised, it is `report --json`.
 
+use crate::devices::DeviceSummary;
 use crate::event::{End, Event, FORMAT, Fact, HOST, Limit, Progress, SHM, Sample};
 use crate::evidence::ProcessInfo;
 use crate::finding::{Alert, Cause};
 use crate::outcome::Outcome;
+use crate::peaks::{Peak, keep_highest};
 use crate::progress::Pace;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -36,6 +38,10 @@ pub struct Summary {
     pub alerts: Vec<Alert>,
     pub causes: Vec<Cause>,
     pub notes: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub phases: Vec<Peak>,
+    #[serde(flatten)]
+    pub devices: DeviceSummary,
     #[serde(skip)]
     pub unix_time: f64,
     #[serde(skip)]
@@ -99,6 +105,9 @@ impl Summary {
             Fact::Process(info) => drop(self.processes.insert(info.pid, info.clone())),
             Fact::OomKill(kill) if kill.of_job => self.last_kill = Some((t, kill.pid)),
             Fact::OomKill(_) => self.note("the kernel killed a process that is not this job's, for lack of memory"),
+            Fact::DeviceUse(usage) => self.devices.observe_use(usage),
+            Fact::DeviceError(error) => self.devices.observe_error(error),
+            Fact::Peaks(peaks) => keep_highest(&mut self.phases, peaks),
             Fact::Alert(alert) => self.alerts.push(alert.clone()),
             Fact::Withdrawal(withdrawal) => {
                 let same = |alert: &&mut Alert| alert.kind == withdrawal.kind && alert.pool == withdrawal.pool;

@@ -7,7 +7,7 @@ mod peak_meter;
 mod reading;
 mod slurm;
 pub use cpu::CpuMeter;
-pub use devices::{Device, DeviceError, Devices, Tenant};
+pub use devices::{Device, DeviceError, Devices};
 pub use host_copies::{host_free_bytes, measure_host_copies};
 pub use peak_meter::PeakMeter;
 pub use reading::{Error, Reading, Result};

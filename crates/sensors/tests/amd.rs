@@ -1,7 +1,8 @@
 //! AMD GPUs, from a folder laid out as the kernel's.
 #![cfg(target_os = "linux")]
 
-use memwarden_sensors::{Devices, Tenant};
+use memwarden_judge::devices::Tenant;
+use memwarden_sensors::Devices;
 use std::path::Path;
 
 fn write(root: &Path, path: &str, text: &str) {

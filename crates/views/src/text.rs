@@ -92,6 +92,7 @@ pub fn report(summary: &Summary) -> String {
     let job = format!("{} (on {})", shortened(&command.join(" "), 300), summary.node);
     let mut opening = opening(summary, |pool| pool.name == HOST || pool.peak_bytes > 0);
     opening.details.insert(0, ("job", job));
+    opening.details.extend(crate::devices::notes(summary).into_iter().map(|note| ("note", note)));
     opening.details.extend(summary.notes.iter().map(|note| ("note", note.clone())));
     let mut text = opening.render("");
     for cause in &summary.causes {

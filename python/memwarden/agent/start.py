@@ -23,3 +23,5 @@ def _say_goodbye() -> None:
         from . import errors
 
         errors.report(error)
+        if device_errors := sys.modules.get(f"{__package__}.device_errors"):
+            device_errors.ended_on(error)

@@ -32,6 +32,8 @@ class Count:
 
 
 count = Count()
+# Called between steps, as often as progress is reported.
+REPORTERS: dict[str, Callable[[], None]] = {}
 
 
 def forget() -> None:
@@ -54,6 +56,8 @@ def _pause() -> None:
     if now >= count.due:
         count.due = now + min(max((now - count.started) / 100, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
         flush()
+        for report in REPORTERS.values():
+            report()
         requests.serve()
 
 
@@ -166,7 +170,16 @@ def _hook_lightning(module: ModuleType) -> None:
     precede(getattr(module, "_FitLoop", None), "on_advance_start", _lightning_epoch_starts)
 
 
+def _hook_devices(module: ModuleType) -> None:
+    from . import device_errors, devices
+
+    REPORTERS["devices"] = devices.report
+    if error_class := getattr(module, "OutOfMemoryError", None):
+        device_errors.install(error_class)
+
+
 HOOKS: dict[str, Callable[[ModuleType], None]] = {
+    "torch.cuda": _hook_devices,
     "torch.optim.optimizer": _hook_optimizers,
     "torch.utils.data.dataloader": _hook_loaders,
     "torch.utils.data._utils.fetch": _hook_workers,

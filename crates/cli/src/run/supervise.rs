@@ -48,6 +48,7 @@ pub fn run(options: &Options) -> ExitCode {
                 limit: watching.limit,
                 threshold: watching.threshold,
                 diagnose: options.diagnose,
+                inside: false,
                 link,
                 host,
             },

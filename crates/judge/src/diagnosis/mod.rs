@@ -1,6 +1,7 @@
 //! Why memory grew. Each cause states its evidence and its share of the growth; `unknown` beats a guess.
 
 mod crash;
+mod device;
 mod growth;
 mod holders;
 mod inside;
@@ -40,6 +41,7 @@ pub struct Evidence {
     censuses: Vec<(f64, Census)>,
     traces: Vec<(f64, Trace)>,
     crash: Option<(f64, Crash)>,
+    devices: device::Uses,
 }
 
 /// All that a diagnosis draws on.
@@ -70,6 +72,7 @@ impl Evidence {
             }
             Fact::Survey(survey) => keep(&mut self.surveys, MOST_CENSUSES, t, survey),
             Fact::Census(census) => keep(&mut self.censuses, MOST_CENSUSES, t, census),
+            Fact::DeviceUse(usage) => self.devices.observe(t, usage),
             Fact::Trace(trace) => {
                 self.traces.retain(|(_, earlier)| earlier.episode != trace.episode);
                 keep(&mut self.traces, MOST_TRACES, t, trace);

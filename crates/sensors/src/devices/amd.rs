@@ -31,7 +31,7 @@ pub fn boards(root: &Path) -> Vec<Board> {
         let model = text(&folder.join("product_name")).filter(|name| !name.is_empty()).unwrap_or("AMD GPU".into());
         let uuid = property("unique_id ").filter(|&id| id != 0).map(|id| format!("GPU-{id:016x}")).unwrap_or_default();
         let gpu = Gpu { folder, processes: kfd.join("proc"), id: number(&node.join("gpu_id"))? };
-        Some(Board { whole: Device { model, uuid, driver: Driver::Amd(gpu) }, partitions: Vec::new() })
+        Some(Board { whole: Device { model, uuid, serial: gpu.id, driver: Driver::Amd(gpu) }, partitions: Vec::new() })
     };
     nodes.into_iter().filter_map(board).collect()
 }

@@ -6,20 +6,13 @@ mod visible;
 
 use crate::Reading;
 use memwarden_judge::bandwidth::Link;
+use memwarden_judge::devices::Tenant;
 use std::path::Path;
 
 /// A question that a device's driver did not answer.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DeviceError(String);
-
-/// A process that holds memory on a device.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Tenant {
-    /// As the driver numbers it, which in a container may not be the number that the process has there.
-    pub pid: u32,
-    pub bytes: Option<u64>,
-}
 
 #[derive(Clone)]
 enum Driver {
@@ -32,33 +25,35 @@ pub struct Device {
     pub model: String,
     /// With its prefix, `GPU-` or `MIG-`; empty when the driver doesn't say.
     pub uuid: String,
+    /// Tells it from the machine's other devices: the driver's handle or number.
+    serial: u64,
     driver: Driver,
 }
 
 impl Device {
-    /// The whole device: everything that is not free counts as used, and the driver's part as `kernel_bytes`.
-    /// A device with no memory of its own reads as the host.
+    /// As [`Device::read_own`], but a device with no memory of its own reads as the host.
     pub fn read(&self) -> Result<Reading, DeviceError> {
+        if let Some(reading) = self.read_own()? {
+            return Ok(reading);
+        }
+        let host = crate::host_reading().map_err(|error| DeviceError(error.to_string()))?;
+        Ok(Reading { limit_source: format!("{}, which shares the host's memory", self.model).into(), ..host })
+    }
+
+    /// The whole device: everything that is not free counts as used, and the driver's part as `kernel_bytes`.
+    pub fn read_own(&self) -> Result<Option<Reading>, DeviceError> {
         let (memory, through) = match &self.driver {
             Driver::Nvidia(gpu) => (gpu.memory()?, "NVML"),
             Driver::Amd(gpu) => (Some(gpu.memory()?), "amdgpu"),
         };
-        let Some(memory) = memory else {
-            let host = crate::host_reading().map_err(|error| DeviceError(error.to_string()))?;
-            return Ok(Reading {
-                limit_source: format!("{}, which shares the host's memory", self.model).into(),
-                ..host
-            });
-        };
-        if memory.limit_bytes == 0 {
+        if memory.as_ref().is_some_and(|memory| memory.limit_bytes == 0) {
             return Err(DeviceError(format!("{through} gives {} a size of zero", self.model)));
         }
-        Ok(Reading { limit_source: format!("{} ({through})", self.model).into(), ..memory })
+        Ok(memory.map(|memory| Reading { limit_source: format!("{} through {through}", self.model).into(), ..memory }))
     }
 
-    /// Whether it takes its memory from the host, as integrated GPUs do.
-    pub fn is_unified(&self) -> bool {
-        matches!(&self.driver, Driver::Nvidia(gpu) if matches!(gpu.memory(), Ok(None)))
+    pub fn is(&self, other: &Self) -> bool {
+        self.serial == other.serial
     }
 
     /// `None` when the driver won't say.
@@ -77,9 +72,10 @@ impl Device {
         }
     }
 
-    /// PyTorch gives identifiers without their prefix.
-    pub fn has_uuid(&self, uuid: &str) -> bool {
-        !uuid.is_empty() && (self.uuid == uuid || self.uuid.get(4..) == Some(uuid))
+    /// PyTorch gives identifiers without their prefix, and AMD's with each character spelt as a byte.
+    fn has_uuid(&self, uuid: &str) -> bool {
+        let spelt = |bare: &str| bare.bytes().map(|byte| format!("{byte:02x}")).collect::<String>();
+        self.uuid.get(4..).is_some_and(|bare| self.uuid == uuid || bare == uuid || spelt(bare) == uuid.replace('-', ""))
     }
 }
 

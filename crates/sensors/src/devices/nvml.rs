@@ -88,6 +88,7 @@ impl Gpu {
         Device {
             model: model.unwrap_or("NVIDIA GPU".into()),
             uuid: uuid.unwrap_or_default(),
+            serial: self.handle as u64,
             driver: Driver::Nvidia(self),
         }
     }

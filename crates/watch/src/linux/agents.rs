@@ -1,10 +1,12 @@
 //! Turning agents' messages into facts, and getting requests to them.
 
+use super::devices::News;
 use super::job::Job;
 use super::link::{Link, Message, Says};
 use super::source;
 use crate::Ledger;
 use memwarden_judge::Fact;
+use memwarden_judge::devices::is_device;
 use memwarden_judge::diagnosis::crash_kind;
 use memwarden_judge::event::{Progress, Raised};
 use memwarden_judge::evidence::Crash;
@@ -21,6 +23,8 @@ pub struct Agents {
     /// The user's own source files, as censuses have listed them.
     pub files: BTreeSet<String>,
     pub ever_heard: bool,
+    /// Left for the device pools, with who said it.
+    pub device_news: Vec<(u32, News)>,
     /// The process whose steps are the job's.
     leader: Option<(u32, Progress)>,
     unpublished: Option<Progress>,
@@ -33,9 +37,19 @@ pub struct Agents {
 impl Agents {
     pub fn new(link: Link) -> Self {
         link.tidy();
-        let (files, first_imports, starting) = Default::default();
+        let (files, device_news, first_imports, starting) = Default::default();
         let published_at = f64::NEG_INFINITY;
-        Self { link, files, ever_heard: false, leader: None, unpublished: None, published_at, first_imports, starting }
+        Self {
+            link,
+            files,
+            ever_heard: false,
+            device_news,
+            leader: None,
+            unpublished: None,
+            published_at,
+            first_imports,
+            starting,
+        }
     }
 
     pub fn listen(&mut self, t: f64, ledger: &mut Ledger, job: &mut Job) {
@@ -68,8 +82,14 @@ impl Agents {
             Says::Census { mut census, files } => {
                 self.files.extend(files);
                 census.pid = pid;
-                ledger.publish(t, Fact::Census(census));
+                match is_device(&census.pool) {
+                    true => self.device_news.push((pid, News::Census(census))),
+                    false => ledger.publish(t, Fact::Census(census)),
+                }
             }
+            Says::Devices(report) => self.device_news.push((pid, News::Report(report))),
+            Says::DeviceError(failure) => self.device_news.push((pid, News::Failure(failure))),
+            Says::Peaks(peaks) => ledger.publish(t, Fact::Peaks(peaks)),
             Says::Error { text, frames } => {
                 if let Some(kind) = crash_kind(&text, frames.iter().map(|frame| frame.0.as_str())) {
                     let site =

@@ -1,6 +1,7 @@
 //! Watching a job on Linux.
 
 mod agents;
+mod devices;
 mod host;
 mod investigation;
 mod job;

@@ -1,6 +1,7 @@
 //! The sampling loop, on a thread of its own.
 
 use super::agents::Agents;
+use super::devices::DevicePools;
 use super::host::HostPool;
 use super::investigation::{Investigation, Scene};
 use super::job::Job;
@@ -39,6 +40,8 @@ pub struct Options {
     pub threshold: Option<f64>,
     /// Look for growth at once, without waiting for an alert.
     pub diagnose: bool,
+    /// The watcher runs within one of the job's own processes, and so looks for no causes.
+    pub inside: bool,
     pub link: Option<Link>,
     /// Opened before the job starts, so that even its quickest kill is counted.
     pub host: Host,
@@ -119,6 +122,8 @@ struct Watch {
     job: Job,
     host: HostPool,
     pools: Pools,
+    devices: DevicePools,
+    inside: bool,
     kills: Kills,
     agents: Option<Agents>,
     investigation: Investigation,
@@ -159,6 +164,8 @@ impl Watch {
             job: Job::new(tree),
             host: HostPool::new(options.host, declared.map(|(bytes, source)| (bytes, source.to_owned()))),
             pools: Pools::new(),
+            devices: DevicePools::new(!options.inside),
+            inside: options.inside,
             kills,
             agents: options.link.map(Agents::new),
             investigation: Investigation::new(options.diagnose, sender.clone()),
@@ -182,6 +189,7 @@ impl Watch {
             let t = self.now();
             if let Some(agents) = self.agents.as_mut().filter(|_| heard) {
                 agents.listen(t, &mut self.ledger, &mut self.job);
+                self.devices.listen(t, agents, &mut self.job, &mut self.ledger);
             }
             if rung {
                 let _ = rustix::io::read(bell, &mut [0; 8]);
@@ -226,7 +234,10 @@ impl Watch {
             self.scan(t);
         }
         self.host.read(t, &self.job, &mut self.ledger);
-        if self.investigation.is_alarming(t, before, &self.host) && t - self.scanned >= 20.0 * self.scan_cost_s {
+        if !self.inside
+            && self.investigation.is_alarming(t, before, &self.host)
+            && t - self.scanned >= 20.0 * self.scan_cost_s
+        {
             self.scan_for_riser(t);
         }
         if self.scanned == t {
@@ -238,10 +249,11 @@ impl Watch {
         }
         if t - self.pools_read >= 0.9 * if self.others_moving { interval.min(0.2) } else { LONGEST_TICK_S } {
             (self.pools_read, self.others_moving) = (t, self.pools.read(t, &self.job, &mut self.ledger));
+            self.others_moving |= self.devices.read(t, self.agents.as_ref(), &self.job, &mut self.ledger);
         }
         let scene =
             Scene { t, ledger: &mut self.ledger, job: &mut self.job, host: &self.host, agents: self.agents.as_mut() };
-        let busy = self.investigation.advance(scene);
+        let busy = !self.inside && self.investigation.advance(scene);
 
         let safe_s = self.host.reading.headroom() as f64 / FILL_BYTES_PER_S;
         let wanted_s = if busy {
@@ -307,6 +319,7 @@ impl Watch {
     fn finish(mut self, t: f64, end: End, inbox: &mpsc::Receiver<Command>) -> Summary {
         if let Some(agents) = &mut self.agents {
             agents.finish(t, &mut self.ledger, &mut self.job);
+            self.devices.listen(t, agents, &mut self.job, &mut self.ledger);
         }
         let mut ended = self.job.scan();
         // The job itself has ended, even if it was too quick to be seen; having succeeded, it was no victim.
@@ -319,6 +332,7 @@ impl Watch {
         self.pools.read(t, &self.job, &mut self.ledger);
         self.host.flush(t, &mut self.ledger);
         self.pools.flush(t, &mut self.ledger);
+        self.devices.flush(t, &mut self.ledger);
         self.check_kills(t, &ended);
         if self.job.ever_had_python && t > 2.0 && self.agents.as_ref().is_some_and(|agents| !agents.ever_heard) {
             let note = "the agent never connected (Python before 3.10, -I, -E, -S, or PYTHONPATH replaced), so there are no steps or variable names";
@@ -333,7 +347,10 @@ impl Watch {
         self.ledger.publish(t, Fact::End(end));
         let scene =
             Scene { t, ledger: &mut self.ledger, job: &mut self.job, host: &self.host, agents: self.agents.as_mut() };
-        self.investigation.conclude(scene);
+        if !self.inside {
+            self.investigation.conclude(scene);
+        }
+        self.devices.conclude(t, self.agents.as_ref(), &mut self.ledger);
         self.ledger.summary
     }
 }

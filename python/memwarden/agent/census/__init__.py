@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from time import monotonic
 from typing import Any
@@ -27,21 +28,28 @@ def serve(pool: str, stages: str, most_bytes: str) -> None:
     link.send("census", {"census": census, "files": files})
 
 
-def take(pool: str, stages: int, most_bytes: int) -> tuple[dict[str, Any], list[str]]:
-    """Counts the bytes of `pool` ("host" or a device) behind each name, and lists the user's source files."""
+def take(pool: str, stages: int, most_bytes: int, known: Iterable[int] = ()) -> tuple[dict[str, Any], list[str]]:
+    """Counts the bytes of `pool` ("host" or a device) behind each name, and lists the user's source files.
+
+    Storages at the `known` addresses are left out.
+    """
     started, collecting = monotonic(), gc.isenabled()
     census: dict[str, Any] = {"pool": pool, "used": heap.used(pool), "collector_enabled": collecting, "stages": 0}
     torch = sys.modules.get("torch")
     plain_tensors = getattr(getattr(torch, "_C", None), "DisableTorchFunction", nullcontext)
     names, budget = Names(), Budget(most_bytes)
     files: list[str] = []
+    walk = Walk(pool, names, budget)
+    walk.storages.counted.update(known)
     # Our own allocations would set off a collection, which frees things and runs finalizers.
     gc.disable()
     try:
         with plain_tensors(), suppress(Spent):
-            _count(census, files, Walk(pool, names, budget), stages)
+            _count(census, files, walk, stages)
         census["nodes"] = names.table()
     finally:
+        # The walk is in a cycle, and holds the autograd nodes that it has seen.
+        vars(walk).clear()
         budget.close()
         if collecting:
             gc.enable()

@@ -38,10 +38,14 @@ class Storages:
         self.open = {}
 
 
+def pool_of(tensor: Any, base: Any) -> str:
+    device = base.device.__get__(tensor)
+    return "host" if device.type == "cpu" else str(device)
+
+
 def claim_tensor(walk: Walk, tensor: Any, base: Any, name: Name, weight: float, in_graph: bool = False) -> bool:
     """Says whether the tensor is in the pool being counted."""
-    device = base.device.__get__(tensor)
-    if ("host" if device.type == "cpu" else str(device)) != walk.pool:
+    if pool_of(tensor, base) != walk.pool:
         return False
     try:
         storage = base.untyped_storage(tensor)

@@ -62,9 +62,10 @@ def user_namespaces() -> list[Namespace]:
 def frames() -> list[types.FrameType]:
     """Every thread's, outermost first, less the agent's own."""
     found = []
-    for innermost in sys._current_frames().values():
+    # No variable may be left holding this very frame: that cycle would keep every caller's locals alive.
+    frame: types.FrameType | None
+    for frame in sys._current_frames().values():
         stack = []
-        frame: types.FrameType | None = innermost
         while frame is not None:
             if not _scope(frame).startswith(AGENT):
                 stack.append(frame)

@@ -1,7 +1,9 @@
 //! What agents say. The agent travels inside the executable, so this is no public format.
 
+use crate::linux::devices::{Failure, Report};
 use memwarden_judge::event::Progress;
 use memwarden_judge::evidence::Census;
+use memwarden_judge::peaks::Peak;
 use serde::Deserialize;
 
 #[derive(Debug, Deserialize)]
@@ -34,6 +36,9 @@ pub enum Says {
         text: String,
         frames: Vec<(String, u32, String)>,
     },
+    Devices(Report),
+    DeviceError(Box<Failure>),
+    Peaks(Vec<Peak>),
     /// The agent has switched itself off.
     Fault(String),
 }

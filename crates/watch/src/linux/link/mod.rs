@@ -34,6 +34,23 @@ impl Link {
         Ok(Self { _locks: [lock, home::hold(&agent)?], folder, agent, socket, buffer: vec![0; LONGEST_MESSAGE] })
     }
 
+    /// A link that a job's processes on this node find by the job's name, where no supervisor tells them of one.
+    /// Gives its folder, and to the first that asks, the link itself.
+    pub fn share(job: &str) -> io::Result<(PathBuf, Option<Self>)> {
+        let name = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
+        let folder = home::find()?.join(format!("run-{:016x}", std::hash::BuildHasher::hash_one(&name, job)));
+        std::fs::create_dir_all(&folder)?;
+        let lock = File::open(&folder)?;
+        if lock.try_lock().is_err() {
+            return Ok((folder, None));
+        }
+        let _ = std::fs::remove_file(folder.join("socket"));
+        let socket = UnixDatagram::bind(folder.join("socket"))?;
+        socket.set_nonblocking(true)?;
+        let (_locks, buffer) = ([lock.try_clone()?, lock], vec![0; LONGEST_MESSAGE]);
+        Ok((folder.clone(), Some(Self { _locks, folder, agent: PathBuf::new(), socket, buffer })))
+    }
+
     /// The variables that put the agent into a job.
     pub fn environment(&self) -> [(&'static str, OsString); 2] {
         let mut path = self.agent.clone().into_os_string();

@@ -5,6 +5,13 @@ import sys
 from typing import Any
 
 _KINDS = ("npu", "cuda", "xpu", "mps")
+_FIGURES = {
+    "allocated": "allocated_bytes.all.current",
+    "peak": "allocated_bytes.all.peak",
+    "reserved": "reserved_bytes.all.current",
+    "retries": "num_alloc_retries",
+    "refusals": "num_ooms",
+}
 
 
 class Accelerator:
@@ -51,13 +58,28 @@ class Accelerator:
             figure("reserved_bytes.all.peak", 0),
         )
 
+    def figures(self, index: int) -> dict[str, int]:
+        """As the supervisor names them."""
+        stats = self._call("memory_stats", index) or {}
+        return {name: stats.get(key, 0) for name, key in _FIGURES.items()}
+
+    def has_context(self, index: int) -> bool | None:
+        """None where there is no way to ask."""
+        ask = getattr(self.torch._C, f"_{self.kind}_hasPrimaryContext", None)
+        return None if ask is None else bool(ask(index))
+
+    def fraction(self, index: int) -> float:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return float(self.module.get_per_process_memory_fraction(index))
+        return 1.0
+
     def total(self, index: int) -> int:
         if self.kind == "mps":
             return int(self.module.recommended_max_memory())
         return int(self.module.get_device_properties(index).total_memory)
 
     def uuid(self, index: int) -> str:
-        return str(getattr(self.module.get_device_properties(index), "uuid", "")) if self.kind == "cuda" else ""
+        return "" if self.kind == "mps" else str(getattr(self.module.get_device_properties(index), "uuid", ""))
 
     def reset_peaks(self, index: int) -> None:
         self._highest = (0, 0)

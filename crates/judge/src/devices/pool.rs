@@ -1,0 +1,123 @@
+//! What counts as used on a device: everything but the job's own cache, which gives way when room is needed.
+
+use super::Allocator;
+use std::collections::BTreeMap;
+
+/// Growth of this share of the limit since the first steps makes a full device news.
+const GROWTH: f64 = 0.02;
+const SETTLING_REPORTS: u32 = 3;
+
+/// A whole device, as its driver sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Whole {
+    pub total: u64,
+    pub used: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Level {
+    pub limit: u64,
+    /// The limit is a process's fraction of the device.
+    pub is_fraction: bool,
+    pub floor: u64,
+    pub peak: u64,
+    pub cache: u64,
+    /// Nothing shows that use has grown since start-up, so being full is no news.
+    pub settled: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Tracked {
+    latest: Allocator,
+    /// How far its last new high stood above its live tensors.
+    swing: u64,
+    /// A high not yet passed on.
+    fresh_peak: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DevicePool {
+    total: u64,
+    processes: BTreeMap<u32, Tracked>,
+    /// The last two figures for what is in no allocator. The cache may grow between an allocator's report and the
+    /// driver's, so only the lesser is trusted.
+    outside: [Option<u64>; 2],
+    floor: u64,
+    settling: u32,
+    baseline: u64,
+}
+
+impl DevicePool {
+    /// Says whether the process is new here.
+    pub fn hear(&mut self, total: u64, now: Allocator) -> bool {
+        // The driver's size includes its own part, and is kept once known.
+        self.total = self.total.max(total);
+        let is_new = !self.processes.contains_key(&now.pid);
+        let first = Tracked { latest: now, swing: 0, fresh_peak: now.peak };
+        let tracked = self.processes.entry(now.pid).or_insert(first);
+        if now.peak != tracked.latest.peak {
+            (tracked.swing, tracked.fresh_peak) = (now.peak.saturating_sub(now.allocated), now.peak);
+        }
+        // What failed will not be tried again at that size.
+        if now.refusals != tracked.latest.refusals {
+            tracked.swing = 0;
+        }
+        tracked.latest = now;
+        is_new
+    }
+
+    /// Steps have begun, so what was held until now was start-up.
+    pub fn settle(&mut self) {
+        (self.settling, self.baseline) = (0, 0);
+        self.processes.values_mut().for_each(|tracked| tracked.swing = 0);
+    }
+
+    pub fn keep(&mut self, alive: impl Fn(u32) -> bool) {
+        self.processes.retain(|&pid, _| alive(pid));
+    }
+
+    pub fn allocators(&self) -> Vec<Allocator> {
+        self.processes.values().map(|tracked| tracked.latest).collect()
+    }
+
+    /// `whole` must have been read just after the latest report, if there are any. A report made at an error
+    /// is of the middle of a step, so it gives a peak and no floor.
+    pub fn level(&mut self, whole: Option<Whole>, at_error: bool) -> Level {
+        let sum = |part: fn(&Allocator) -> u64| {
+            self.processes.values().fold(0u64, |sum, tracked| sum.saturating_add(part(&tracked.latest)))
+        };
+        let (live, reserved) = (sum(|it| it.allocated), sum(|it| it.reserved));
+        if let Some(whole) = whole {
+            self.total = whole.total;
+            self.outside = [Some(whole.used.saturating_sub(reserved)), self.outside[0]];
+        }
+        let trusted = if self.processes.is_empty() { 1 } else { 2 };
+        let outside = self.outside[..trusted].iter().flatten().copied().min().unwrap_or(0);
+        let rise = |tracked: &Tracked| {
+            let Allocator { allocated, peak, .. } = tracked.latest;
+            tracked.fresh_peak.max(peak.min(allocated.saturating_add(tracked.swing))).saturating_sub(allocated)
+        };
+        let largest = self.processes.values().max_by_key(|tracked| tracked.latest.allocated);
+        let fraction = largest.and_then(|it| Some((it, it.latest.allowed?))).filter(|it| it.1 < self.total);
+        let (limit, floor, rise) = match fraction.filter(|(_, allowed)| allowed.saturating_add(outside) < self.total) {
+            Some((tracked, allowed)) => (allowed, tracked.latest.allocated, rise(tracked)),
+            None => (self.total, outside.saturating_add(live), self.processes.values().map(rise).max().unwrap_or(0)),
+        };
+        self.processes.values_mut().for_each(|tracked| tracked.fresh_peak = 0);
+        let peak = floor.saturating_add(rise).min(limit);
+        let floor = if at_error { self.floor.min(floor) } else { floor };
+        self.floor = floor;
+        if !self.processes.is_empty() && self.settling < SETTLING_REPORTS {
+            (self.settling, self.baseline) = (self.settling + 1, self.baseline.max(floor));
+        }
+        Level {
+            limit,
+            is_fraction: limit < self.total,
+            floor: floor.min(limit),
+            peak,
+            cache: reserved.saturating_sub(live),
+            // From outside, a cache that fills can't be told from use.
+            settled: self.processes.is_empty() || (floor as f64) < self.baseline as f64 + GROWTH * limit as f64,
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The devices' part of a job's summary.
+
+use super::{DeviceError, DeviceUse};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+const MOST_ERRORS: usize = 16;
+
+/// The highest figures of any one process on a device.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct AllocatorSummary {
+    pub peak_allocated_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    pub retries: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct DeviceSummary {
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub allocators: BTreeMap<String, AllocatorSummary>,
+    /// The latest ones.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub device_errors: Vec<DeviceError>,
+}
+
+impl DeviceSummary {
+    pub fn observe_use(&mut self, usage: &DeviceUse) {
+        for allocator in &usage.allocators {
+            let summary = self.allocators.entry(usage.pool.clone()).or_default();
+            summary.peak_allocated_bytes = summary.peak_allocated_bytes.max(allocator.peak);
+            summary.peak_reserved_bytes = summary.peak_reserved_bytes.max(allocator.reserved);
+            summary.retries = summary.retries.max(allocator.retries);
+        }
+    }
+
+    pub fn observe_error(&mut self, error: &DeviceError) {
+        self.device_errors.retain(|known| (known.pid, known.number) != (error.pid, error.number));
+        if self.device_errors.len() >= MOST_ERRORS {
+            self.device_errors.remove(0);
+        }
+        self.device_errors.push(error.clone());
+    }
+}

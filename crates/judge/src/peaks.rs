@@ -1,0 +1,26 @@
+//! The peaks that a callback or a Guard measured between steps, by phase.
+
+use serde::{Deserialize, Serialize};
+
+const MOST_PHASE_PEAKS: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peak {
+    pub phase: String,
+    pub pool: String,
+    pub peak_bytes: u64,
+    pub step: u64,
+}
+
+/// Each phase's highest peak in each pool, in order of first sight.
+pub fn keep_highest(highest: &mut Vec<Peak>, new: &[Peak]) {
+    for peak in new {
+        let room = highest.len() < MOST_PHASE_PEAKS;
+        match highest.iter_mut().find(|known| (&known.phase, &known.pool) == (&peak.phase, &peak.pool)) {
+            Some(known) if known.peak_bytes < peak.peak_bytes => known.clone_from(peak),
+            None if room => highest.push(peak.clone()),
+            _ => {}
+        }
+    }
+}

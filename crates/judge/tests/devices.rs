@@ -1,0 +1,196 @@
+//! The judge on traces of devices: 80 GiB, one step a second.
+
+use memwarden_judge::devices::{Allocator, DeviceError, DevicePool, DeviceUse, Roles, Shares, Tenant, Whole};
+use memwarden_judge::diagnosis::{Evidence, Window};
+use memwarden_judge::event::{Limit, Progress, Sample};
+use memwarden_judge::evidence::{Census, Node};
+use memwarden_judge::finding::{AlertKind, Cause, CauseKind};
+use memwarden_judge::{Event, Fact, Judge, Summary};
+
+const POOL: &str = "cuda:0";
+const TOTAL: f64 = 80.0;
+const CONTEXT: f64 = 0.5;
+
+fn bytes(gibibytes: f64) -> u64 {
+    (gibibytes * f64::from(1 << 30)) as u64
+}
+
+#[derive(Default)]
+struct Trace {
+    judge: Judge,
+    summary: Summary,
+    evidence: Evidence,
+    pool: DevicePool,
+    step: u64,
+    peak: f64,
+    others: f64,
+    strays: u32,
+    allowed: Option<f64>,
+}
+
+impl Trace {
+    fn publish(&mut self, fact: Fact) {
+        let event = Event { t: self.step as f64, fact };
+        self.summary.observe(&event);
+        self.evidence.observe(&event);
+        self.judge.observe(&event).into_iter().for_each(|finding| self.publish(finding));
+    }
+
+    /// As in a container: the driver's process ids match nothing.
+    fn report(&mut self, live: f64, reserved: f64, at_error: bool) {
+        let (allocated, peak, allowed) = (bytes(live), bytes(self.peak), self.allowed.map(bytes));
+        let own = Allocator { pid: 1, allocated, peak, reserved: bytes(reserved), allowed, ..Allocator::default() };
+        let strays = (0..self.strays).map(|rank| Allocator { pid: 2 + rank, stray: true, ..Allocator::default() });
+        let mut held = vec![self.others; usize::from(self.others > 0.0)];
+        for allocator in strays.chain([own]) {
+            self.pool.hear(bytes(TOTAL), allocator);
+            held.push(CONTEXT + if allocator.stray { 0.0 } else { reserved });
+        }
+        let used = bytes(held.iter().sum());
+        let level = self.pool.level(Some(Whole { total: bytes(TOTAL), used }), at_error);
+        if self.judge.limit(POOL).is_none() {
+            self.publish(Fact::Limit(Limit { pool: POOL.into(), bytes: level.limit, ..Limit::default() }));
+        }
+        let (floor, peak, settled) = (level.floor, level.peak, level.settled);
+        self.publish(Fact::Sample(Sample { pool: POOL.into(), floor, peak, settled, ..Sample::default() }));
+        let tenants: Vec<_> = held.iter().zip(900..).map(|(&it, pid)| Tenant { pid, bytes: Some(bytes(it)) }).collect();
+        let allocators = self.pool.allocators();
+        let shares = Some(Shares::of(used, &tenants, &allocators, |_| false));
+        self.publish(Fact::DeviceUse(DeviceUse { pool: POOL.into(), allocators, shares, at_error }));
+    }
+
+    /// Each step needs `swing` above what is live at its end. `at` gives what is live and what is reserved.
+    fn steps(&mut self, count: u64, swing: f64, at: impl Fn(f64) -> (f64, f64)) -> &mut Self {
+        for _ in 0..count {
+            self.step += 1;
+            self.publish(Fact::Progress(Progress { step: self.step, ..Progress::default() }));
+            let (live, reserved) = at(self.step as f64);
+            self.peak = self.peak.max(live + swing);
+            self.report(live, reserved.max(self.peak), false);
+        }
+        self
+    }
+
+    fn census(&mut self, node: Node) {
+        let (used, nodes) = (node.bytes, vec![node]);
+        self.publish(Fact::Census(Census { pid: 1, pool: POOL.into(), stages: 1, used, nodes, ..Census::default() }));
+    }
+
+    fn refuse(&mut self, request: f64, live: f64, cached: f64) -> Cause {
+        self.report(live, live + cached, true);
+        let free = TOTAL - live - cached - self.others - CONTEXT * f64::from(1 + self.strays);
+        let error = DeviceError {
+            pool: POOL.into(),
+            pid: 1,
+            step: self.step,
+            request_bytes: Some(bytes(request)),
+            free_bytes: Some(bytes(free)),
+            allowed_bytes: self.allowed.map(bytes),
+            allocated_bytes: bytes(live),
+            cached_bytes: bytes(cached),
+            roles: Some(Roles { parameters: bytes(2.0), optimizer_state: bytes(4.0), ..Roles::default() }),
+            ..DeviceError::default()
+        };
+        self.evidence.explain_device_error(&self.judge, &self.summary, &error).remove(0).cause
+    }
+
+    fn alerts(&self) -> Vec<AlertKind> {
+        self.summary.alerts.iter().map(|alert| alert.kind).collect()
+    }
+}
+
+fn steady(others: f64, strays: u32) -> Trace {
+    let mut trace = Trace { others, strays, ..Trace::default() };
+    trace.steps(50, 10.0, |_| (6.0, 16.0));
+    trace
+}
+
+fn kept(gibibytes: f64, items: u64, graph_nodes: u64) -> Node {
+    let (bytes, graph_bytes) = (bytes(gibibytes), if graph_nodes > 0 { bytes(gibibytes) } else { 0 });
+    Node { label: "kept".into(), bytes, items, tensors: items, graph_nodes, graph_bytes, ..Node::default() }
+}
+
+#[test]
+fn a_leak_under_a_full_cache_is_forecast_for_when_its_peaks_reach_the_limit() {
+    for (allowed, true_end) in [(None, 635.0), (Some(40.0), 240.0)] {
+        let mut trace = Trace { allowed, ..Trace::default() };
+        trace.steps(true_end as u64 - 2, 10.0, |step| (6.0 + step / 10.0, allowed.unwrap_or(79.0)));
+        let first = &trace.summary.alerts[0];
+        assert!(first.at_s < 0.6 * true_end && (first.at_s + first.eta_s.unwrap() - true_end).abs() < 0.03 * true_end);
+        assert_eq!(trace.alerts(), [AlertKind::Forecast, AlertKind::Threshold]);
+    }
+}
+
+#[test]
+fn a_filling_cache_and_a_device_taken_at_the_start_are_quiet() {
+    assert_eq!(Trace::default().steps(600, 10.0, |step| (6.0, (16.0 + step / 5.0).min(79.0))).alerts(), []);
+    assert_eq!(Trace::default().steps(600, 2.0, |_| (76.0, 79.0)).alerts(), []);
+}
+
+#[test]
+fn growth_is_laid_at_a_holder_or_at_a_neighbour() {
+    let explain = |trace: &Trace| {
+        let window = Window { since: 1.0, until: trace.step as f64 };
+        trace.evidence.explain_device_growth(&trace.judge, &trace.summary, POOL, window).remove(0).cause
+    };
+    let (mut leak, mut crowded) = (Trace::default(), Trace::default());
+    for round in 1..=2 {
+        leak.steps(100, 10.0, |step| (6.0 + step / 10.0, 0.0)).census(kept(10.0 * round as f64, 100 * round, 0));
+        crowded.others += 20.0;
+        crowded.steps(100, 10.0, |_| (6.0, 0.0));
+    }
+    let cause = explain(&leak);
+    assert_eq!(
+        (cause.kind, cause.holder.as_deref(), cause.share),
+        (CauseKind::RetainedObjects, Some("kept"), Some(1.0))
+    );
+    assert_eq!(explain(&crowded).kind, CauseKind::Neighbour);
+}
+
+#[test]
+fn retained_tensors_and_graphs_from_one_census() {
+    for (node, kind) in
+        [(kept(60.0, 60, 0), CauseKind::RetainedObjects), (kept(60.0, 0, 900), CauseKind::RetainedGraph)]
+    {
+        let mut trace = Trace::default();
+        trace.steps(60, 10.0, |step| (6.0 + step, 0.0)).census(node);
+        let cause = trace.refuse(4.0, 77.0, 0.5);
+        assert_eq!((cause.kind, cause.holder.as_deref()), (kind, Some("kept")));
+    }
+}
+
+#[test]
+fn a_large_holder_that_never_grew_is_listed_and_not_blamed() {
+    let mut trace = Trace::default();
+    trace.steps(50, 10.0, |_| (46.0, 0.0)).census(kept(40.0, 1000, 0));
+    let cause = trace.refuse(30.0, 60.0, 1.0);
+    assert_eq!(cause.kind, CauseKind::Spike);
+    let account = "asked for 30.0 GiB with 18.5 GiB free; held: parameters 2.00 GiB, optimizer state 4.00 GiB, other \
+                   live tensors 54.0 GiB (`kept` 40.0 GiB), cache 1.00 GiB, contexts and libraries 512 MiB";
+    assert!(cause.summary.ends_with(account), "{}", cause.summary);
+}
+
+#[test]
+fn waste_is_blamed_only_when_it_is_large_and_would_have_been_enough() {
+    assert_eq!(steady(0.0, 0).refuse(4.0, 50.0, 28.0).kind, CauseKind::Fragmentation);
+    assert_eq!(steady(0.0, 0).refuse(0.1, 79.0, 0.45).kind, CauseKind::Spike);
+    assert_eq!(steady(50.0, 0).refuse(20.0, 16.0, 0.0).kind, CauseKind::Neighbour);
+    assert_eq!(steady(50.0, 0).refuse(200.0, 16.0, 0.0).kind, CauseKind::Spike);
+    assert_eq!(steady(0.0, 7).refuse(3.0, 75.0, 0.0).kind, CauseKind::StrayContext);
+    assert_eq!(steady(0.0, 7).refuse(30.0, 75.0, 0.0).kind, CauseKind::Spike);
+    assert_eq!(Trace::default().refuse(30.0, 70.0, 0.0).kind, CauseKind::TooLarge);
+}
+
+#[test]
+fn under_a_fraction_the_neighbour_is_not_at_fault() {
+    let cause = Trace { others: 30.0, allowed: Some(20.0), ..Trace::default() }.refuse(8.0, 16.0, 0.0);
+    assert_eq!(cause.kind, CauseKind::TooLarge);
+    assert!(cause.fix.contains("set_per_process_memory_fraction"));
+}
+
+#[test]
+fn with_no_list_of_processes_a_context_is_not_taken_for_a_neighbour() {
+    let own = [Allocator { pid: 1, reserved: bytes(10.0), ..Allocator::default() }];
+    assert_eq!(Shares::of(bytes(11.0), &[], &own, |_| false).others, 0);
+    assert_eq!(Shares::of(bytes(50.0), &[Tenant { pid: 1, bytes: None }], &own, |_| false).others, bytes(37.0));
+}

@@ -1,0 +1,150 @@
+"""Noticing a device's out-of-memory errors, also those that the job catches.
+
+PyTorch raises one class for every backend. When an instance is made, everything that filled the device is still
+alive, so that is when it is counted. Its traceback comes later, and is read when the error is dropped or ends the
+process.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from time import monotonic, sleep
+from typing import Any
+
+from . import devices, link, steps
+from .accelerator import accelerator
+
+# Libraries that provoke the error on purpose, to find a batch size.
+FINDERS = ("/accelerate/utils/memory.py", "/tuner/batch_size_scaling.py", "/toma/", "/autobatch.py")
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# After the first few, errors are looked into only this many times their cost apart.
+ALWAYS_REPORTED, REST = 3, 100
+MOST_FRAMES = 24
+_OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|[XN]PU|MPS backend)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+
+Frames = list[tuple[str, int, str]]
+
+
+class Seen:
+    def __init__(self) -> None:
+        self.count = 0
+        self.due = 0.0
+        # The last error that was reported, by its id, and the message.
+        self.last: tuple[int, dict[str, Any]] | None = None
+
+
+seen = Seen()
+
+
+def install(error_class: Any) -> None:
+    made, dropped, initialise = link.guarded(_made), link.guarded(_dropped), error_class.__init__
+    finalizing = sys.is_finalizing
+
+    def __init__(self: BaseException, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        made(self)
+
+    def __del__(self: BaseException) -> None:
+        if not finalizing():
+            dropped(self)
+
+    error_class.__init__, error_class.__del__ = __init__, __del__
+
+
+def ended_on(error: BaseException | None) -> None:
+    """The process is ending on this error, which may have been raised in place of a device's."""
+    for _ in range(4):
+        if error is None:
+            return
+        if _text(error):
+            if seen.last is None or seen.last[0] != id(error):
+                _report(error, _traceback(error))
+            return _dropped(error, fatal=True)
+        error = error.__cause__ or error.__context__
+
+
+def _text(error: BaseException) -> str:
+    text = " ".join(word for word in error.args if type(word) is str)
+    return text[:4000] if _OUT_OF_MEMORY.search(text) else ""
+
+
+def _made(error: BaseException) -> None:
+    if _text(error):
+        seen.count += 1
+        if seen.count <= ALWAYS_REPORTED or monotonic() >= seen.due:
+            _report(error, _stack(sys._getframe()))
+
+
+def _dropped(error: BaseException, fatal: bool = False) -> None:
+    if seen.last is not None and seen.last[0] == id(error):
+        (_, message), seen.last = seen.last, None
+        message["error"]["fatal"] = fatal
+        _send({**message, "frames": _traceback(error)[:MOST_FRAMES] or message["frames"]})
+
+
+def _report(error: BaseException, frames: Frames) -> None:
+    began, device, text = monotonic(), accelerator(started=True), _text(error)
+    if device is None:
+        return
+    steps.flush()
+    # First, so that the supervisor asks the driver while this process still holds its memory.
+    devices.report(at_error=True)
+    named = re.search(r"[GN]PU (\d+)\b", text)
+    index = int(named[1]) if named and int(named[1]) in device.indices() else device.current()
+    pool, figures = f"{device.kind}:{index}", device.figures(index)
+    facts = {
+        "pool": pool,
+        "number": max(seen.count, 1),
+        "step": steps.count.step,
+        "allocated_bytes": figures["allocated"],
+        "cached_bytes": max(0, figures["reserved"] - figures["allocated"]),
+        "probing": any(finder in file for file, _, _ in frames for finder in FINDERS),
+        "allocator_variable": _allocator_variable(device.kind),
+    }
+    if not facts["probing"]:
+        from . import device_census
+
+        facts["roles"] = device_census.serve(pool)
+    seen.last = id(error), {"text": text, "frames": frames[:MOST_FRAMES], "error": facts}
+    _send(seen.last[1])
+    seen.due = monotonic() + REST * (monotonic() - began)
+
+
+def _send(message: dict[str, Any]) -> None:
+    """Ranks tend to fail together, and the socket's queue is short."""
+    for _ in range(5):
+        if link.send("device_error", message) or not os.path.exists(link.folder):
+            return
+        sleep(0.02)
+
+
+def _allocator_variable(kind: str) -> str | None:
+    """PyTorch reads only the first of them that is set."""
+    names = {"cuda": ALLOCATOR_VARIABLES, "npu": ("PYTORCH_NPU_ALLOC_CONF",), "xpu": ALLOCATOR_VARIABLES[2:]}.get(kind)
+    name = names and next((name for name in names if name in os.environ), names[0])
+    return name if name and "expandable_segments:True" not in os.environ.get(name, "").replace(" ", "") else None
+
+
+def _place(frame: Any, line: int | None) -> tuple[str, int, str]:
+    file = frame.f_code.co_filename
+    return file if file.startswith("<") else os.path.abspath(file), line or 0, frame.f_code.co_name
+
+
+def _stack(frame: Any) -> Frames:
+    """Innermost first, less the agent's own."""
+    frames = []
+    while frame is not None:
+        if frame.f_globals.get("__package__") != __package__:
+            frames.append(_place(frame, frame.f_lineno))
+        frame = frame.f_back
+    return frames
+
+
+def _traceback(error: BaseException) -> Frames:
+    frames, trace = [], error.__traceback__
+    while trace is not None:
+        frames.append(_place(trace.tb_frame, trace.tb_lineno))
+        trace = trace.tb_next
+    return frames[::-1]

@@ -1,0 +1,49 @@
+"""The allocator's view of each device, reported at steps. Reading it starts nothing and waits for nothing."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from . import link
+from .accelerator import Accelerator, accelerator
+
+# A job may set its fraction at any time, but asking can reach the driver.
+REPORTS_PER_FRACTION = 32
+_VISIBILITY = ("ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+_identities: dict[int, tuple[str, int]] = {}
+_allowed: dict[int, int | None] = {}
+_reports = 0
+
+
+def report(at_error: bool = False) -> None:
+    global _reports
+    device = accelerator(started=True)
+    if device is None:
+        return
+    current, devices = device.current(), []
+    for index in device.indices():
+        if (has_context := device.has_context(index)) is False:
+            continue
+        allocator: dict[str, Any] = device.figures(index)
+        if not (has_context or allocator["reserved"] or (at_error and index == current)):
+            continue
+        if index not in _identities:
+            _identities[index] = _identity(device, index), device.total(index)
+        uuid, total = _identities[index]
+        # Some versions switch to the device that they are asked about.
+        if index == current and (index not in _allowed or _reports % REPORTS_PER_FRACTION == 0):
+            fraction = device.fraction(index)
+            _allowed[index] = int(fraction * total) if fraction < 1 else None
+        allocator["allowed"] = _allowed.get(index)
+        devices.append({"index": index, "uuid": uuid, "total": total, "allocator": allocator})
+    _reports += 1
+    if devices:
+        link.send("devices", {"kind": device.kind, "current": current, "at_error": at_error, "devices": devices})
+
+
+def _identity(device: Accelerator, index: int) -> str:
+    """Ranks that were each given one device all call it number 0."""
+    given = "".join(os.environ.get(name, "") for name in _VISIBILITY).split(",")
+    return device.uuid(index) or (given[index] if index < len(given) else "")

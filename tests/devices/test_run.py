@@ -1,0 +1,56 @@
+"""Devices as pools of `run`: seen from outside, and with ranks that number them differently."""
+
+import pytest
+
+GIB = 2**30
+HOLD = """
+    import os, pathlib, time
+    def hold(board, gibibytes):
+        folder, count = pathlib.Path(os.environ["NVML_STANDIN"], board), int(gibibytes * 2**30)
+        for name, text in {"processes": f"{os.getpid()} {count}", "memory": f"{80 << 30} 0 {count}"}.items():
+            (folder / "draft").write_text(text)
+            (folder / "draft").replace(folder / name)
+"""
+
+
+def devices(report):
+    return {pool["name"]: pool["peak_bytes"] / GIB for pool in report["pools"] if ":" in pool["name"]}
+
+
+def test_a_framework_that_takes_its_device_is_quiet_and_other_devices_are_not_pools(driver, watched, script):
+    driver.add(80, used=79)
+    driver.add(80)
+    done = watched(script(HOLD + "    hold('gpu1', 76), time.sleep(2.5)"))
+    assert (devices(done.report), done.report["alerts"]) == ({"cuda:1": 76}, [])
+
+
+def test_growth_is_forecast_from_outside(driver, watched, script):
+    driver.add(80)
+    done = watched(script(HOLD + "    for n in range(1, 180): hold('gpu0', n * 0.42), time.sleep(0.05)\n    exit(1)"))
+    assert [(alert["kind"], alert["pool"]) for alert in done.report["alerts"]][:1] == [("forecast", "cuda:0")]
+    assert "cuda:0 memory may run out" in done.stderr
+
+
+def test_a_lost_device_is_said_once_and_the_job_goes_on(driver, watched, script):
+    driver.add(80)
+    driver.set("gpu0/memory", "!15")
+    done = watched(script("import time; time.sleep(2.5)"))
+    assert (done.returncode, done.stderr.count("cannot read cuda:0: NVML error 15")) == (0, 1)
+
+
+@pytest.mark.parametrize(("kind", "pool"), [("cuda", "cuda:1"), ("xpu", "xpu:0")])
+def test_a_device_is_known_by_its_identifier_and_its_cache_is_left_out(
+    driver, with_double, watched, script, monkeypatch, kind, pool
+):
+    driver.add(80)
+    driver.add(80, used=10)
+    monkeypatch.setenv("DOUBLE_KIND", kind)
+    job = f"""
+        import time, torch, memwarden
+        kept = torch.empty(1 << 30, device="{kind}:0")
+        torch.pools[0][2] = 9 << 30
+        with memwarden.Guard() as guard:
+            for _ in range(10):
+                time.sleep(0.05), guard.step()
+    """
+    assert devices(watched(script(job)).report) == {pool: 2 if kind == "cuda" else 1}
