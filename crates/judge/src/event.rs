@@ -4,6 +4,7 @@ use crate::devices::{DeviceError, DeviceUse};
 use crate::evidence::{Census, Crash, ProcessInfo, Snapshot, Survey, Trace};
 use crate::finding::{Alert, Cause, Withdrawal};
 use crate::peaks::Peak;
+use crate::rescue::Rescue;
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: u32 = 1;
@@ -64,6 +65,7 @@ pub enum Fact {
     Causes(Vec<Cause>),
     /// Something that memwarden could not see or do.
     Note(String),
+    Rescue(Rescue),
     End(End),
 }
 

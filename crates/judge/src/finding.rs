@@ -52,6 +52,7 @@ pub enum Reason {
     FinishesFirst,
     LimitChanged,
     Eased,
+    Restarted,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use crate::finding::{Alert, AlertKind, Reason, Withdrawal};
 use crate::forecast::{Change, Forecaster, History, StartUp, Trend};
 use crate::pressure::{Thrash, Threshold};
 use crate::progress::Pace;
+use crate::rescue::Rescue;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]
@@ -23,6 +24,8 @@ pub struct Judge {
     pace: Pace,
     start_up: StartUp,
     threshold: Option<f64>,
+    /// A job that is saving and leaving says nothing of its growth.
+    leaving: bool,
 }
 
 impl Judge {
@@ -32,6 +35,10 @@ impl Judge {
         match &event.fact {
             Fact::Start(start) => self.threshold = start.threshold,
             Fact::Limit(limit) => return self.set_limit(t, limit),
+            Fact::Rescue(Rescue::Restarted) => return self.restart(t),
+            Fact::Rescue(Rescue::Asked { .. } | Rescue::Saved { .. }) => self.leaving = true,
+            Fact::Rescue(Rescue::Failed { .. } | Rescue::Unready { .. }) => self.leaving = false,
+            Fact::Sample(_) if self.leaving => {}
             Fact::Sample(sample) => return self.sample(t, sample),
             Fact::StartingUp { expects_steps } if self.pace.latest().is_none() => {
                 let expects_steps = self.start_up.expects_steps || *expects_steps;
@@ -81,6 +88,14 @@ impl Judge {
     fn withdraw_forecasts(&mut self, reason: Reason) -> Vec<Fact> {
         let standing = self.pools.iter_mut().filter_map(|(name, pool)| pool.forecaster.withdraw(reason).map(|_| name));
         standing.map(|name| withdrawal(AlertKind::Forecast, name, reason)).collect()
+    }
+
+    fn restart(&mut self, t: f64) -> Vec<Fact> {
+        let withdrawn = self.withdraw_forecasts(Reason::Restarted);
+        self.pools.values_mut().for_each(|pool| pool.forecaster = Forecaster::default());
+        (self.pace, self.leaving) = Default::default();
+        self.start_up = StartUp { ended_at: t, ..self.start_up };
+        withdrawn
     }
 
     fn set_limit(&mut self, t: f64, limit: &Limit) -> Vec<Fact> {

@@ -17,6 +17,7 @@ mod outcome;
 pub mod peaks;
 mod pressure;
 pub mod progress;
+pub mod rescue;
 pub mod size;
 pub mod step_warnings;
 pub mod summary;

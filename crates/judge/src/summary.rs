@@ -3,10 +3,11 @@
 use crate::devices::DeviceSummary;
 use crate::event::{End, Event, FORMAT, Fact, HOST, Limit, Progress, SHM, Sample};
 use crate::evidence::ProcessInfo;
-use crate::finding::{Alert, Cause};
+use crate::finding::{Alert, Cause, CauseKind};
 use crate::outcome::Outcome;
 use crate::peaks::{Peak, keep_highest};
 use crate::progress::Pace;
+use crate::rescue::{Entry, Rescue, SAVED_STATUS};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -42,6 +43,10 @@ pub struct Summary {
     pub phases: Vec<Peak>,
     #[serde(flatten)]
     pub devices: DeviceSummary,
+    pub rescue: Vec<Entry>,
+    /// The causes that rescue acted on. They stand until better ones are found, though the growth has ended.
+    #[serde(skip)]
+    pub rescued_causes: Vec<Cause>,
     #[serde(skip)]
     pub unix_time: f64,
     #[serde(skip)]
@@ -56,6 +61,10 @@ pub struct Summary {
     /// When the kernel last killed one of the job's processes, and which, if that is known.
     #[serde(skip)]
     pub last_kill: Option<(f64, Option<u32>)>,
+}
+
+fn any_known(causes: &[Cause]) -> bool {
+    causes.iter().any(|cause| cause.kind != CauseKind::Unknown)
 }
 
 impl Summary {
@@ -113,12 +122,25 @@ impl Summary {
                 let same = |alert: &&mut Alert| alert.kind == withdrawal.kind && alert.pool == withdrawal.pool;
                 self.alerts.iter_mut().filter(same).for_each(|alert| _ = alert.withdrawn_at_s.get_or_insert(t));
             }
+            Fact::Rescue(rescue) => self.add_rescue(t, rescue),
+            Fact::Causes(causes) if !self.rescued_causes.is_empty() && !any_known(causes) => {
+                self.causes.clone_from(&self.rescued_causes);
+            }
             Fact::Causes(causes) => self.causes.clone_from(causes),
             Fact::Detached {} => self.detached = true,
             Fact::Note(note) => self.note(note),
             Fact::End(end) => self.finish(t, *end),
             _ => {}
         }
+    }
+
+    fn add_rescue(&mut self, at_s: f64, what: &Rescue) {
+        self.restarts += u32::from(*what == Rescue::Restarted);
+        let acted = matches!(what, Rescue::Relieved { .. } | Rescue::Asked { .. } | Rescue::Saved { .. });
+        if acted && any_known(&self.causes) {
+            self.rescued_causes.clone_from(&self.causes);
+        }
+        self.rescue.push(Entry { at_s, what: what.clone() });
     }
 
     fn set_limit(&mut self, limit: &Limit) {
@@ -143,6 +165,9 @@ impl Summary {
         (self.end, self.exit_code, self.outcome) = (Some(end), end.status(), Outcome::of(end, since_kill));
         if self.detached {
             self.outcome = Outcome::Unknown;
+        let stopped = self.rescue.iter().any(|entry| matches!(entry.what, Rescue::Stopped { .. }));
+        if stopped && end.exit_code == Some(SAVED_STATUS) {
+            self.outcome = Outcome::Rescued;
         }
         if since_kill.is_some() && self.outcome != Outcome::OomKilled {
             self.note("the kernel killed one of the job's processes for lack of memory, and the job went on");

@@ -3,5 +3,6 @@
 pub mod bandwidth;
 mod devices;
 pub mod message;
+pub mod rescue;
 pub mod speaker;
 pub mod text;

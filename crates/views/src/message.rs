@@ -107,6 +107,7 @@ pub fn withdrawal(withdrawal: &Withdrawal) -> Message {
         Reason::WasStartUp => "the growth was start-up, and steps have begun",
         Reason::FinishesFirst => "the job ends before it reaches the limit",
         Reason::LimitChanged => "another limit is now the tightest",
+        Reason::Restarted => "the job was saved and restarted",
         Reason::Eased => "use has eased",
     };
     Message::new(format!("withdrawn[{}]: {}: {reason}", kind_name(withdrawal.kind), pool_name(&withdrawal.pool)))

@@ -17,6 +17,7 @@ impl Speaker {
         let messages = match &event.fact {
             Fact::Alert(alert) => vec![message::alert(alert, summary)],
             Fact::Withdrawal(withdrawal) => vec![message::withdrawal(withdrawal)],
+            Fact::Rescue(rescue) => Vec::from_iter(crate::rescue::message(rescue, summary)),
             Fact::Note(note) => vec![Message::new(format!("note: {note}"))],
             Fact::Causes(causes) if summary.end.is_none() => self.news(causes),
             _ => return None,

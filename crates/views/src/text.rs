@@ -70,6 +70,7 @@ fn peak(pool: &Pool) -> String {
 fn opening(summary: &Summary, worth_showing: impl Fn(&Pool) -> bool) -> Message {
     let mut message = Message::new(headline(summary));
     message.details.extend(summary.pools.iter().filter(|pool| worth_showing(pool)).map(|pool| ("note", peak(pool))));
+    message.details.extend(crate::rescue::totals(summary).map(|totals| ("note", totals)));
     let standing = summary.alerts.iter().rfind(|it| it.kind == AlertKind::Forecast && it.withdrawn_at_s.is_none());
     let growth = standing
         .and_then(|alert| Some(format!("{} grew {}", pool_name(&alert.pool), message::growth(alert, summary)?)));

@@ -1,0 +1,63 @@
+//! What rescue did, in words.
+
+use crate::message::{Message, pool_name};
+use memwarden_judge::Summary;
+use memwarden_judge::rescue::{Entry, Rescue};
+use memwarden_judge::size::{format_count, format_size, format_span};
+
+/// One line, or none for what is not worth a line.
+pub fn headline(rescue: &Rescue) -> Option<String> {
+    Some(match rescue {
+        Rescue::Ready { by, .. } => format!("the job can be saved through {by}"),
+        Rescue::Unready { reason } => format!("the job can't be saved, and gets relief only: {}", reason.as_ref()?),
+        Rescue::Relieved { pool, pid, freed_bytes } => {
+            let (freed, pool) = (format_size(*freed_bytes), pool_name(pool));
+            format!("collecting and emptying caches in pid {pid} gave back {freed} of {pool}")
+        }
+        Rescue::Asked { reason } => format!("asking the job to save: {reason}"),
+        Rescue::Failed { reason } => format!("the save failed, and will not be resumed from: {reason}"),
+        Rescue::Saved { step: Some(step), folder: Some(folder), bytes: Some(bytes), seconds } => {
+            let (step, size, time) = (format_count(*step), format_size(*bytes), format_span(*seconds));
+            format!("saved step {step} ({size} in {time}) to {folder}")
+        }
+        Rescue::Saved { seconds, .. } => format!("the job says it has saved, after {}", format_span(*seconds)),
+        Rescue::Restarted => "starting the command again".to_owned(),
+        Rescue::Resumed { step, .. } => format!("resuming after step {}", format_count(*step)),
+        Rescue::Stopped { reason } => format!("not restarting: {reason}"),
+    })
+}
+
+/// What is said as it happens. `summary` already holds this entry as its last.
+pub fn message(rescue: &Rescue, summary: &Summary) -> Option<Message> {
+    let message = Message::new(format!("rescue: {}", headline(rescue)?));
+    let earlier = || summary.rescue.iter().rev().skip(1).map(|entry| &entry.what);
+    let is_first = !earlier().any(|other| std::mem::discriminant(other) == std::mem::discriminant(rescue));
+    match rescue {
+        Rescue::Ready { .. } => is_first.then(|| {
+            message.with("note", "a restart runs the whole command again, so code before training runs again".into())
+        }),
+        Rescue::Relieved { .. } => is_first.then(|| message.with("note", "this is repeated while it helps".into())),
+        Rescue::Resumed { .. } if is_first => {
+            let lost =
+                "what the script keeps outside the checkpoint, such as its own lists and counters, starts afresh";
+            Some(message.with("note", lost.into()))
+        }
+        _ => Some(message),
+    }
+}
+
+/// For the verdict and the report.
+pub fn totals(summary: &Summary) -> Option<String> {
+    let freed = |entry: &Entry| match entry.what {
+        Rescue::Relieved { freed_bytes, .. } => freed_bytes,
+        _ => 0,
+    };
+    let freed = summary.rescue.iter().map(freed).fold(0, u64::saturating_add);
+    let parts = [
+        (freed >= 1 << 20).then(|| format!("got back {} by collecting and emptying caches", format_size(freed))),
+        (summary.restarts == 1).then(|| "restarted the job once".to_owned()),
+        (summary.restarts > 1).then(|| format!("restarted the job {} times", summary.restarts)),
+    ];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    (!parts.is_empty()).then(|| format!("rescue {}", parts.join(", and ")))
+}
