@@ -43,6 +43,7 @@ pub struct Summary {
     pub phases: Vec<Peak>,
     #[serde(flatten)]
     pub devices: DeviceSummary,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rescue: Vec<Entry>,
     /// The causes that rescue acted on. They stand until better ones are found, though the growth has ended.
     #[serde(skip)]
@@ -165,6 +166,7 @@ impl Summary {
         (self.end, self.exit_code, self.outcome) = (Some(end), end.status(), Outcome::of(end, since_kill));
         if self.detached {
             self.outcome = Outcome::Unknown;
+        }
         let stopped = self.rescue.iter().any(|entry| matches!(entry.what, Rescue::Stopped { .. }));
         if stopped && end.exit_code == Some(SAVED_STATUS) {
             self.outcome = Outcome::Rescued;
