@@ -56,19 +56,36 @@ def test_a_caught_error_frees_all_that_it_would_have(watched, script):
     assert done.stdout == "0\n" and "`hidden`" in done.report["causes"][0]["summary"]
 
 
-def test_an_error_raised_from_c_is_noticed_and_left_as_it_was(watched, script):
+def test_an_error_raised_from_c_is_left_as_it_was_and_the_locals_that_it_unwound_are_named(watched, script):
     job = """
-        import ctypes, pickle, torch
-        kept = torch.ones(1 << 20)
-        def allocate():
+        import ctypes, sys, torch
+        def main():
+            kept = torch.ones(1 << 20)
             text = b"CUDA out of memory. Tried to allocate 2.00 GiB."
             ctypes.pythonapi.PyErr_SetString(ctypes.py_object(torch.OutOfMemoryError), text)
-        try:
-            allocate()
-        except torch.OutOfMemoryError as error:
-            print(type(error) is torch.OutOfMemoryError, error.args, vars(error))
+        sys.excepthook = lambda kind, error, trace: print(kind is torch.OutOfMemoryError, error.args, vars(error))
+        main()
     """
     done = watched([*PYTHON, script(job)[1]])
     assert done.stdout == "True ('CUDA out of memory. Tried to allocate 2.00 GiB.',) {}\n"
     (cause,) = done.report["causes"]
     assert cause["line"] == 6 and "asked for 2.00 GiB" in cause["summary"] and "`kept` 4.00 MiB" in cause["summary"]
+
+
+def test_a_search_by_accelerate_gives_no_cause(watched, script):
+    # Its decorator is loaded alone: the whole package takes seconds to import.
+    job = """
+        import importlib.util, sys, types, torch
+        folder = importlib.util.find_spec("accelerate").submodule_search_locations[0]
+        for name, path in {"accelerate": folder, "accelerate.utils": f"{folder}/utils"}.items():
+            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name].__path__ = [path]
+        from accelerate.utils.memory import find_executable_batch_size
+        @find_executable_batch_size(starting_batch_size=80)
+        def train(batch_size):
+            return torch.empty(batch_size << 20).numel() >> 20
+        print(train())
+    """
+    done = watched([*PYTHON, script(job)[1]])
+    assert int(done.stdout) < 64 and (done.report["alerts"], done.report["causes"]) == ([], [])
+    assert done.report["device_errors"][0]["probing"]

@@ -31,7 +31,7 @@ def unpack(wheels, site):
             archive.extractall(site)
     executable = next(site.glob("memwarden-*.data/scripts/memwarden"))
     executable.chmod(0o755)
-    # The tests run the `memwarden` that is beside their interpreter, as it runs the Python that is beside it.
+    # `memwarden bandwidth` runs the Python that is beside it.
     python = executable.with_name("python")
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
     python.chmod(0o755)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,7 @@ from .census import buffers
 MOST_BYTES = 32 << 20
 
 
-def serve(pool: str) -> dict[str, Any]:
+def serve(pool: str, unwound: Iterable[Any] = ()) -> dict[str, Any]:
     """Sends the census, and returns the bytes in each role."""
     torch, collecting = sys.modules["torch"], gc.isenabled()
     # Our own allocations would set off a collection, which frees the very things in question.
@@ -21,7 +22,7 @@ def serve(pool: str) -> dict[str, Any]:
     try:
         with torch._C.DisableTorchFunction():
             roles, known = _roles(torch, pool)
-        counted, files = census.take(pool, 1, MOST_BYTES, known)
+        counted, files = census.take(pool, 1, MOST_BYTES, known, unwound)
     finally:
         if collecting:
             gc.enable()

@@ -78,10 +78,20 @@ def _made(error: BaseException) -> None:
 
 
 def _dropped(error: BaseException, fatal: bool = False) -> None:
-    if seen.last is not None and seen.last[0] == id(error):
-        (_, message), seen.last = seen.last, None
-        message["error"]["fatal"] = fatal
-        _send({**message, "frames": _traceback(error)[:MOST_FRAMES] or message["frames"]})
+    if seen.last is None or seen.last[0] != id(error):
+        return
+    (_, message), seen.last = seen.last, None
+    facts, began = message["error"], monotonic()
+    # Before 3.12 an instance is made only where the error is first caught, when the functions that it left are no
+    # longer on the stack. Their locals can be named now.
+    if (fatal or sys.version_info < (3, 12)) and "roles" in facts and facts["step"] == steps.count.step:
+        from . import device_census
+
+        device_census.serve(facts["pool"], [trace.tb_frame for trace in _traces(error)])
+        seen.due += REST * (monotonic() - began)
+    _send(
+        {**message, "error": {**facts, "fatal": fatal}, "frames": _traceback(error)[:MOST_FRAMES] or message["frames"]}
+    )
 
 
 def _report(error: BaseException, frames: Frames) -> None:
@@ -142,9 +152,13 @@ def _stack(frame: Any) -> Frames:
     return frames
 
 
-def _traceback(error: BaseException) -> Frames:
-    frames, trace = [], error.__traceback__
+def _traces(error: BaseException) -> list[Any]:
+    traces, trace = [], error.__traceback__
     while trace is not None:
-        frames.append(_place(trace.tb_frame, trace.tb_lineno))
+        traces.append(trace)
         trace = trace.tb_next
-    return frames[::-1]
+    return traces
+
+
+def _traceback(error: BaseException) -> Frames:
+    return [_place(trace.tb_frame, trace.tb_lineno) for trace in reversed(_traces(error))]

@@ -28,10 +28,12 @@ def serve(pool: str, stages: str, most_bytes: str) -> None:
     link.send("census", {"census": census, "files": files})
 
 
-def take(pool: str, stages: int, most_bytes: int, known: Iterable[int] = ()) -> tuple[dict[str, Any], list[str]]:
+def take(
+    pool: str, stages: int, most_bytes: int, known: Iterable[int] = (), unwound: Iterable[Any] = ()
+) -> tuple[dict[str, Any], list[str]]:
     """Counts the bytes of `pool` ("host" or a device) behind each name, and lists the user's source files.
 
-    Storages at the `known` addresses are left out.
+    Storages at the `known` addresses are left out. `unwound` are frames that only an error keeps alive.
     """
     started, collecting = monotonic(), gc.isenabled()
     census: dict[str, Any] = {"pool": pool, "used": heap.used(pool), "collector_enabled": collecting, "stages": 0}
@@ -45,7 +47,7 @@ def take(pool: str, stages: int, most_bytes: int, known: Iterable[int] = ()) -> 
     gc.disable()
     try:
         with plain_tensors(), suppress(Spent):
-            _count(census, files, walk, stages)
+            _count(census, files, walk, stages, unwound)
         census["nodes"] = names.table()
     finally:
         # The walk is in a cycle, and holds the autograd nodes that it has seen.
@@ -57,12 +59,12 @@ def take(pool: str, stages: int, most_bytes: int, known: Iterable[int] = ()) -> 
     return census, files
 
 
-def _count(census: dict[str, Any], files: list[str], walk: Walk, stages: int) -> None:
+def _count(census: dict[str, Any], files: list[str], walk: Walk, stages: int, unwound: Iterable[Any]) -> None:
     thorough = stages > 1
     if walk.on_host:
         census.update(heap.caches(thorough))
     unreachable = garbage.find(walk.budget) if thorough else None
-    namespaces, frames = roots.user_namespaces(), roots.frames()
+    namespaces, frames = roots.user_namespaces(), [*roots.frames(), *unwound]
     files.extend(roots.source_files(namespaces, frames))
     sample = THOROUGH_SAMPLE if thorough else QUICK_SAMPLE
     for scope, variables in roots.user_variables(namespaces, frames):

@@ -46,7 +46,10 @@ impl DevicePools {
     pub fn new(thorough: bool) -> Self {
         let ids_hidden = std::fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() != FIRST_PID_NAMESPACE);
         let (pools, names, inquiries) = Default::default();
-        Self { driver: Driver::start(), pools, names, inquiries, thorough, ids_hidden, origin: 0.0 }
+        let mut driver = Driver::start();
+        // Within the job, the driver must have read the environment before Python may change it again.
+        driver.is_ready(if thorough { Duration::ZERO } else { PATIENCE_AT_ERROR });
+        Self { driver, pools, names, inquiries, thorough, ids_hidden, origin: 0.0 }
     }
 
     /// Takes what agents have said.
