@@ -81,3 +81,16 @@ def test_a_failing_backend_does_not_stop_training(with_double, capfd):
     """
     assert [line[:22] for line in with_double(job)[1:]] == ["[MemWarn][RAM] step=1,", "[MemWarn][RAM] step=2,"]
     assert capfd.readouterr().err.count("cannot read device memory") == 1
+
+
+def test_a_guard_forecasts_a_device_with_no_supervisor(with_double, capfd):
+    job = """
+        import time, torch, memwarden
+        kept = []
+        with memwarden.Guard() as guard:
+            for _ in range(110):
+                kept.append(torch.empty(1 << 29, device="xpu:0"))
+                time.sleep(0.04), guard.step()
+    """
+    with_double(job, "xpu")
+    assert capfd.readouterr().err.count("warning[forecast]: xpu:0 memory may run out") == 1

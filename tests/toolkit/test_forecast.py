@@ -42,6 +42,7 @@ def test_ranks_share_one_watcher_and_leave_no_files(capped, script, tmp_path):
 def test_under_run_it_is_said_once_and_in_the_guards_steps(watched, script):
     done = watched(script(LEAK), limit="300M")
     assert (forecasts(done.stderr), done.report["steps"], done.report["total_steps"]) == (1, 130, 1000)
+    assert done.stdout.startswith("[MemWarn] enabled: ")
 
 
 @pytest.mark.parametrize(

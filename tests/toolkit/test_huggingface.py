@@ -69,6 +69,14 @@ def test_peaks_reach_the_trainers_loggers_by_phase(tmp_path, monkeypatch):
     assert not any("memory" in name for name in training.evaluate())
 
 
+def test_steps_and_phases_are_recorded(tmp_path):
+    callback = MemoryWarningCallback(out=tmp_path / "recording")
+    trainer(tmp_path, [callback], max_steps=6, eval_strategy="steps", eval_steps=3).train()
+    report = json.loads(subprocess.check_output(["memwarden", "report", tmp_path / "recording", "--json"]))
+    assert (report["outcome"], report["steps"], report["total_steps"]) == ("completed", 6, 6)
+    assert {peak["phase"] for peak in report["phases"]} == {"train", "eval"}
+
+
 def test_training_and_other_callbacks_are_unchanged(tmp_path):
     class Counts(TrainerCallback):
         begun = 0

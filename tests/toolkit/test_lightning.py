@@ -2,7 +2,9 @@
 
 import csv
 import gc
+import json
 import re
+import subprocess
 
 import lightning
 import pytest
@@ -72,6 +74,13 @@ def test_peaks_are_logged_at_the_steps_of_the_users_own_figures(tmp_path):
         for name in ("loss", "memory/host_peak_gb", "memory/eval_host_peak_gb")
     )
     assert (loss, train, evaluation) == ([3, 7, 11], [3, 7, 11], [7, 11])
+
+
+def test_steps_and_phases_are_recorded(tmp_path):
+    fit([MemoryWarningCallback(out=tmp_path)], max_epochs=1, accumulate_grad_batches=8)
+    report = json.loads(subprocess.check_output(["memwarden", "report", tmp_path, "--json"]))
+    assert (report["outcome"], report["steps"], report["total_steps"]) == ("completed", 13, 13)
+    assert {peak["phase"] for peak in report["phases"]} == {"train", "eval"}
 
 
 def test_collection_once_at_each_multiple(monkeypatch):
