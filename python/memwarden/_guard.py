@@ -2,11 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from memwarden import _arguments
 from memwarden._cleanup import Cleanup
 from memwarden._monitor import Monitor, Run
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 class Guard:
@@ -14,6 +20,10 @@ class Guard:
 
     The arguments are those of `MemoryWarningCallback` and `GarbageCollectionCallback`. Given `total_steps`, it
     keeps quiet about a limit that the job will finish before reaching.
+
+    With `save` and `load`, `memwarden run --rescue` can restart the loop. Each is given a folder. `load` is called on
+    entry if there is a save to resume, and `steps_done` then says where to go on from. `save` is called within
+    `step()`, which then ends the process. `save_bytes` is the memory that `save` needs.
     """
 
     def __init__(
@@ -31,7 +41,15 @@ class Guard:
         out: str | os.PathLike[str] | None = None,
         log_peaks: bool = True,
         reset_peaks: bool = False,
+        save: "Callable[[Path], object] | None" = None,
+        load: "Callable[[Path], object] | None" = None,
+        save_bytes: int = 0,
     ) -> None:
+        if (save is not None or load is not None) and not (callable(save) and callable(load)):
+            raise TypeError(f"save and load must both be functions that take a folder, got {save!r} and {load!r}")
+        self._save, self._load = save, load
+        self._save_bytes = _arguments.steps("save_bytes", save_bytes, least=0)
+        self._rescue: Any = None
         settings = ram_threshold, vram_threshold, check_every_steps, repeat_warning_steps
         self._monitor = Monitor(*settings, forecast=forecast, out=out, log_peaks=log_peaks, reset_peaks=reset_peaks)
         self._cleanup = Cleanup(gc_steps, empty_cache_steps, disable_auto_gc)
@@ -44,6 +62,9 @@ class Guard:
         if self._run is not None:
             raise RuntimeError("this Guard is already in use")
         self._step, self._last_peaks = 0, {}
+        if self._save is not None and "_memwarden_agent.rescue" in sys.modules:
+            self._rescue = import_module("_memwarden_agent.rescue.guard").Loop(self._save, self._total_steps)
+            self._step = self._rescue.start(self._load, self._save_bytes)
         self._run = self._monitor._start_run(self._total_steps, logs=True, counts=True)
         self._cleanup._start_cleanup()
         return self
@@ -53,6 +74,13 @@ class Guard:
         self._cleanup._stop_cleanup()
         self._monitor._stop_run(completed=raised is None)
         self._last_peaks = run.take_peaks()
+        if self._rescue is not None:
+            self._rescue.end(completed=raised is None)
+
+    @property
+    def steps_done(self) -> int:
+        """The last step that has ended: on entry 0, or that of the save being resumed."""
+        return self._step
 
     def step(self, step: int | None = None) -> None:
         """Ends a step. Steps count from 1; a resumed job passes its own number."""
@@ -66,6 +94,8 @@ class Guard:
         self._step = step
         self._cleanup._clean(step)
         run.step(step)
+        if self._rescue is not None:
+            self._rescue.step(step)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:

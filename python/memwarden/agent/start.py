@@ -10,6 +10,10 @@ from . import imports, link, requests, steps
 def start() -> None:
     if not link.folder:
         return
+    if "MEMWARDEN_DESK" in os.environ:
+        from .rescue import hooks
+
+        hooks.add_to(steps.HOOKS)
     sys.meta_path.insert(0, imports.Watcher(steps.HOOKS))
     requests.listen()
     os.register_at_fork(after_in_child=steps.forget)

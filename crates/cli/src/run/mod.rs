@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod inherited;
+mod rescue;
 #[cfg(target_os = "linux")]
 mod session;
 #[cfg(target_os = "linux")]
@@ -30,6 +31,8 @@ pub struct Options {
     /// The job
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    rescue: rescue::Options,
 }
 
 impl Options {

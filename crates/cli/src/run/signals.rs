@@ -44,6 +44,17 @@ pub fn wait() -> Signal {
     }
 }
 
+/// As [`wait`], for at most this long.
+pub fn wait_at_most(time: std::time::Duration) -> Option<Signal> {
+    // SAFETY: as in `wait`; a zeroed `timespec` is a valid one.
+    unsafe {
+        let (mut info, mut timeout) = (zeroed(), zeroed::<libc::timespec>());
+        (timeout.tv_sec, timeout.tv_nsec) = (time.as_secs() as _, time.subsec_nanos() as _);
+        let number = libc::sigtimedwait(&everything(), &mut info, &timeout);
+        (number > 0).then(|| Signal { number, sender: (info.si_code <= 0).then(|| info.si_pid() as u32) })
+    }
+}
+
 pub fn send(pid: u32, signal: i32) {
     // SAFETY: the call takes two integers.
     unsafe { libc::kill(pid as i32, signal) };

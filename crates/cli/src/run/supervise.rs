@@ -2,6 +2,7 @@
 //!
 //! The job stays in our process group, so the terminal treats it exactly as it would without us.
 
+use super::rescue::Tries;
 use super::session::Session;
 use super::witness::Witness;
 use super::{Options, inherited, signals};
@@ -10,7 +11,7 @@ use memwarden_sensors::Host;
 use memwarden_watch::{Link, Root};
 use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, set_child_subreaper, wait};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const STOPS: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
 
@@ -24,18 +25,28 @@ pub fn run(options: &Options) -> ExitCode {
         crate::complain("warning", &format!("running without the agent, so with no steps or variable names: {error}"));
         None
     });
-    let mut command = options.job();
-    command.envs(link.iter().flat_map(Link::environment));
-    inherited::pass_on(&mut command);
+    let environment: Vec<_> = link.iter().flat_map(Link::environment).collect();
+    let mut tries =
+        options.rescue.rescue.then(|| Tries::new(&options.rescue, options.watching.out.as_deref(), link.as_ref()));
+    let start = |tries: Option<&mut Tries>| {
+        let mut command = options.job();
+        command.envs(environment.iter().cloned());
+        inherited::pass_on(&mut command);
+        tries.map(|tries| tries.prepare(&mut command)).transpose()?;
+        command.spawn().map(|child| child.id())
+    };
     let started = Instant::now();
-    let job = match command.spawn() {
-        Ok(child) => child.id(),
+    let job = match start(tries.as_mut()) {
+        Ok(job) => job,
         Err(error) => {
             witness.into_iter().for_each(Witness::dismiss);
             return options.cannot_start(&error);
         }
     };
-    inherited::release_descriptors(&[2]);
+    // The next try needs them too.
+    if tries.is_none() {
+        inherited::release_descriptors(&[2]);
+    }
 
     let session = host.map_err(anyhow::Error::from).and_then(|host| {
         let watching = &options.watching;
@@ -57,8 +68,23 @@ pub fn run(options: &Options) -> ExitCode {
     let session =
         session.inspect_err(|error| crate::complain("warning", &format!("the job runs unwatched: {error}"))).ok();
 
-    let mut supervisor = Supervisor { job, witness, asked_to_stop: None, stopped_by: None, interrupted: false };
-    let end = supervisor.wait(|| session.iter().for_each(Session::notice_exit));
+    if let Some((tries, session)) = tries.as_mut().zip(session.as_ref()) {
+        tries.connect(session.sender());
+    }
+
+    let mut supervisor =
+        Supervisor { job, ended: None, witness, asked_to_stop: None, stopped_by: None, interrupted: false };
+    let end = loop {
+        let end = supervisor.wait(tries.as_mut(), || session.iter().for_each(Session::notice_exit));
+        let Some(tries) = &mut tries else { break end };
+        if let Some(end) = tries.conclude(end, || supervisor.was_told_to_end()) {
+            break end;
+        }
+        match start(Some(tries)) {
+            Ok(job) => (supervisor.job, supervisor.ended, supervisor.stopped_by) = (job, None, None),
+            Err(error) => break tries.stop(format!("the command can't be started again ({error})")),
+        }
+    };
     supervisor.witness.into_iter().for_each(Witness::dismiss);
     session.into_iter().for_each(|session| session.finish(end));
     // A shell leaves its loop or script at Ctrl-C only if the command died of it. It still shows 130.
@@ -70,6 +96,8 @@ pub fn run(options: &Options) -> ExitCode {
 
 struct Supervisor {
     job: u32,
+    /// How the command ended. A trainer below it may still be saving.
+    ended: Option<End>,
     witness: Option<Witness>,
     /// A stop signal that came to us too, so our caller expects to see us stop.
     asked_to_stop: Option<i32>,
@@ -78,21 +106,41 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn wait(&mut self, on_orphans_exit: impl Fn()) -> End {
+    fn wait(&mut self, mut tries: Option<&mut Tries>, on_orphans_exit: impl Fn()) -> End {
         loop {
-            let signal = signals::wait();
-            match signal.number {
-                libc::SIGCHLD => match self.reap() {
-                    Some(end) => return end,
-                    None => on_orphans_exit(),
-                },
-                _ => self.relay(&signal),
+            let patience = tries.as_ref().and_then(|tries| tries.patience());
+            match patience.map_or_else(|| Some(signals::wait()), signals::wait_at_most) {
+                Some(signal) if signal.number == libc::SIGCHLD => {
+                    self.ended = self.reap().or(self.ended);
+                    if self.ended.is_none() {
+                        on_orphans_exit();
+                    }
+                }
+                Some(signal) => self.take(&signal, tries.as_deref_mut()),
+                None => {}
+            }
+            if let Some(end) = tries.as_mut().map_or(self.ended, |tries| tries.attend(self.job, self.ended)) {
+                return end;
             }
             if let (Some(signal), Some(_)) = (self.asked_to_stop, self.stopped_by) {
                 (self.asked_to_stop, self.stopped_by) = (None, None);
                 signals::suffer(signal);
             }
         }
+    }
+
+    fn take(&mut self, signal: &signals::Signal, tries: Option<&mut Tries>) {
+        let reached_job = || self.witness.as_mut().is_some_and(|witness| witness.also_got(signal.number));
+        if !tries.is_some_and(|tries| tries.intercept(signal.number, reached_job)) && self.ended.is_none() {
+            self.relay(signal);
+        }
+    }
+
+    /// Between tries: takes the signals that came while there was no job to pass them to.
+    fn was_told_to_end(&mut self) -> bool {
+        while self.reap().is_some() {}
+        let pending = std::iter::from_fn(|| signals::wait_at_most(Duration::ZERO));
+        pending.filter(|signal| [libc::SIGTERM, libc::SIGINT, libc::SIGQUIT].contains(&signal.number)).count() > 0
     }
 
     fn reap(&mut self) -> Option<End> {

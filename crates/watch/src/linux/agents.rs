@@ -101,6 +101,8 @@ impl Agents {
                     ledger.publish(t, Fact::Raised(Raised::of(pid, &text)));
                 }
             }
+            Says::Rescue(rescue) => ledger.publish(t, Fact::Rescue(rescue)),
+            Says::Note(note) => ledger.note(t, note),
             Says::Fault(error) => {
                 let error = shortened(&error, 80);
                 ledger.note(
@@ -109,6 +111,11 @@ impl Agents {
                 );
             }
         }
+    }
+
+    /// The job has been restarted, and starts up again.
+    pub fn forget_processes(&mut self) {
+        (self.leader, self.unpublished, self.first_imports, self.starting) = Default::default();
     }
 
     fn is_starting(&mut self, t: f64, pid: u32) -> bool {

@@ -8,6 +8,7 @@ mod job;
 mod kills;
 mod link;
 mod pools;
+mod rescuer;
 mod source;
 mod stacks;
 mod survey;
@@ -15,6 +16,7 @@ mod tracer;
 mod watcher;
 
 pub use link::Link;
+pub use rescuer::Rescuer;
 pub use watcher::{Options, Root, Sender, Watcher};
 
 pub fn node_name() -> String {

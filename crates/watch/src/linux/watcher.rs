@@ -8,6 +8,7 @@ use super::job::Job;
 use super::kills::Kills;
 use super::link::Link;
 use super::pools::Pools;
+use super::rescuer::Rescuer;
 use crate::Ledger;
 use crate::recording::masked;
 use memwarden_judge::event::{End, FORMAT, Start};
@@ -51,6 +52,7 @@ enum Command {
     Tell(Fact),
     Exclude(u32),
     Scan,
+    Rescue(Box<Rescuer>),
     Finish(End),
 }
 
@@ -75,6 +77,11 @@ impl Sender {
     /// Keeps a child of the supervisor out of the job.
     pub fn exclude(&self, pid: u32) {
         self.send(Command::Exclude(pid));
+    }
+
+    /// From now on, acts when a limit is near.
+    pub fn rescue(&self, rescuer: Rescuer) {
+        self.send(Command::Rescue(Box::new(rescuer)));
     }
 
     /// Asks for a look at the processes now, as when one has ended.
@@ -127,6 +134,7 @@ struct Watch {
     kills: Kills,
     agents: Option<Agents>,
     investigation: Investigation,
+    rescuer: Option<Box<Rescuer>>,
     others_moving: bool,
     /// When each periodic task last ran.
     pools_read: f64,
@@ -169,6 +177,7 @@ impl Watch {
             kills,
             agents: options.link.map(Agents::new),
             investigation: Investigation::new(options.diagnose, sender.clone()),
+            rescuer: None,
             others_moving: false,
             pools_read: never,
             scanned: never,
@@ -199,6 +208,7 @@ impl Watch {
                         Command::Exclude(pid) => self.job.tree.exclude(pid),
                         Command::Scan if t - self.scanned > 100.0 * self.scan_cost_s => self.scan(t),
                         Command::Scan => {}
+                        Command::Rescue(rescuer) => self.rescuer = Some(rescuer),
                         Command::Finish(end) => return self.finish(t, end, inbox),
                     }
                 }
@@ -254,6 +264,9 @@ impl Watch {
         let scene =
             Scene { t, ledger: &mut self.ledger, job: &mut self.job, host: &self.host, agents: self.agents.as_mut() };
         let busy = !self.inside && self.investigation.advance(scene);
+        let scene =
+            Scene { t, ledger: &mut self.ledger, job: &mut self.job, host: &self.host, agents: self.agents.as_mut() };
+        let busy = self.rescuer.as_mut().is_some_and(|rescuer| rescuer.advance(scene)) || busy;
 
         let safe_s = self.host.reading.headroom() as f64 / FILL_BYTES_PER_S;
         let wanted_s = if busy {

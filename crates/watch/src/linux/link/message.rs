@@ -39,6 +39,9 @@ pub enum Says {
     Devices(Report),
     DeviceError(Box<Failure>),
     Peaks(Vec<Peak>),
+    Rescue(memwarden_judge::rescue::Rescue),
+    /// Something that the user should know.
+    Note(String),
     /// The agent has switched itself off.
     Fault(String),
 }

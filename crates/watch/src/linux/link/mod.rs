@@ -62,6 +62,10 @@ impl Link {
         [("PYTHONPATH", path), ("MEMWARDEN_LINK", self.folder.clone().into_os_string())]
     }
 
+    pub fn folder(&self) -> &std::path::Path {
+        &self.folder
+    }
+
     pub(crate) fn socket(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

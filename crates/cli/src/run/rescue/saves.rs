@@ -1,0 +1,60 @@
+//! Saves on disk. One is whole when its manifest, which is written last, agrees with its files.
+
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+const MANIFEST: &str = "memwarden-save.json";
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Deserialize)]
+pub struct Save {
+    #[serde(skip)]
+    pub folder: PathBuf,
+    format: u32,
+    pub step: u64,
+    unix_time: f64,
+    files: BTreeMap<String, u64>,
+}
+
+impl Save {
+    pub fn open(folder: &Path) -> Result<Self, String> {
+        let text = std::fs::read(folder.join(MANIFEST)).map_err(|error| format!("it has no manifest ({error})"))?;
+        let save: Self = serde_json::from_slice(&text).map_err(|error| format!("its manifest is damaged ({error})"))?;
+        if save.format > FORMAT {
+            return Err(format!("it is in format {}, newer than this memwarden reads", save.format));
+        }
+        let is_changed =
+            |(name, bytes): &(&String, &u64)| !folder.join(name).metadata().is_ok_and(|it| it.len() == **bytes);
+        match save.files.iter().find(is_changed) {
+            Some((name, _)) => Err(format!("its file {name} is missing or has changed size")),
+            None => Ok(Self { folder: folder.to_owned(), ..save }),
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.values().sum()
+    }
+
+    /// The manifest goes first, so that a removal cut short leaves nothing that looks whole.
+    pub fn remove(&self) {
+        if std::fs::remove_file(self.folder.join(MANIFEST)).is_ok() {
+            let _ = std::fs::remove_dir_all(&self.folder);
+            let _ = self.folder.parent().map(std::fs::remove_dir);
+        }
+    }
+}
+
+/// The whole saves in a folder, newest first, and a sentence on each of the others.
+pub fn list(home: &Path) -> (Vec<Save>, Vec<String>) {
+    let (mut whole, mut broken) = (Vec::new(), Vec::new());
+    let entries = std::fs::read_dir(home).into_iter().flatten().flatten();
+    for folder in entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"step-")).map(|it| it.path()) {
+        match Save::open(&folder) {
+            Ok(save) => whole.push(save),
+            Err(reason) => broken.push(format!("{} is not resumed from: {reason}", folder.display())),
+        }
+    }
+    whole.sort_by(|a, b| b.unix_time.total_cmp(&a.unix_time));
+    (whole, broken)
+}

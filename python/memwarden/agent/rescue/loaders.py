@@ -1,0 +1,251 @@
+"""Resuming a DataLoader in the middle of an epoch, with the same batches as if it had never stopped.
+
+The loader really runs through the batches already used, so its sampler and its workers' turns come out the same.
+But they are not fetched: that would take long, and would leak again whatever the dataset leaks. In place of
+that, each worker is given the random state that it had after its last batch, and the main process the one that
+it had before a batch fetched ahead.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+from .. import link, steps
+from . import chance, desk
+
+MAIN = -1
+# A trainer fetches a batch or two ahead of the one it uses.
+KEPT_STATES = 3
+SAMPLER_PATHS = ("", "sampler", "batch_sampler.sampler", "batch_sampler.batch_sampler.sampler")
+OWN_GENERATORS = ("Generator", "RandomState", "Random")
+
+feed: Feed | None = None
+# Loaders whose persistent workers are running, and those that were when the job was saved.
+_persistent: weakref.WeakSet[Any] = weakref.WeakSet()
+_were_persistent: list[object] = []
+
+
+class Order:
+    """An index on its way to a fetcher."""
+
+    def __init__(self, index: object, skip: bool, states: dict[int, chance.State]) -> None:
+        self.index, self.skip, self.states = index, skip, states
+
+
+class Feed:
+    """Follows the training data through each epoch. Only a plain, indexed DataLoader can be followed closely."""
+
+    def __init__(self, source: Any) -> None:
+        global feed
+        self.source = source
+        is_shard = any(kind.__name__ == "DataLoaderShard" for kind in type(source).__mro__)
+        loader = getattr(source, "base_dataloader", source) if is_shard else source
+        self.loader = loader if _is_plain(loader) else None
+        # For each fetcher: batch numbers and states, after that batch in a worker and before it here.
+        self.states: dict[int, list[tuple[int, chance.State]]] = {}
+        self.resumed: dict[str, Any] | None = None
+        self.ordered = self.received = 0
+        self.marks: dict[str, chance.State] = {}
+        feed = self
+
+    def close(self) -> None:
+        global feed
+        feed = None
+        _were_persistent.clear()
+
+    def new_epoch(self) -> None:
+        """The sampler may be seeded when the loader starts, or when it is first asked for an index."""
+        self.ordered = self.received = 0
+        self.marks = {}
+        kept = self.loader is not None and self.loader.persistent_workers and self.loader.num_workers > 0
+        self.states = {worker: [(-1, states[-1][1])] for worker, states in self.states.items() if kept}
+        if self.resumed is not None and self.resumed.get("replayed"):
+            self.resumed = None
+        self.mark("start")
+
+    def mark(self, moment: str) -> None:
+        if self.resumed is not None and self.resumed["used"] + len(self.resumed["marks"]) > 1:
+            self._restore(self.resumed["marks"].get(moment))
+        self.marks[moment] = self._capture()
+
+    def _generators(self) -> Iterator[tuple[str, Any]]:
+        for path in SAMPLER_PATHS:
+            owner = self.source if self.loader is None else self.loader
+            for name in [*filter(None, path.split(".")), "generator"]:
+                owner = getattr(owner, name, None)
+            if isinstance(owner, sys.modules["torch"].Generator):
+                yield path, owner
+
+    def _capture(self, *, devices: bool = False) -> chance.State:
+        generators = {path: chance.as_bytes(generator.get_state()) for path, generator in self._generators()}
+        return {**chance.capture(devices=devices), "generators": generators}
+
+    def _restore(self, state: chance.State | None) -> None:
+        if state is not None:
+            chance.restore(state)
+            for path, generator in self._generators():
+                if path in state["generators"]:
+                    generator.set_state(chance.as_tensor(state["generators"][path]))
+
+    def order(self, index: object) -> Order:
+        number, self.ordered = self.ordered, self.ordered + 1
+        if self.resumed is None or self.loader is None:
+            return Order(index, False, {})
+        states = self.resumed["workers"] if number < self.loader.num_workers else {}
+        if number in self.resumed["ahead"]:
+            states = {MAIN: self.resumed["ahead"][number]}
+        return Order(index, number < self.resumed["used"], states)
+
+    def receive(self, fetcher: int, state: chance.State | None) -> None:
+        if state is not None:
+            self.states[fetcher] = [*self.states.get(fetcher, [])[-KEPT_STATES:], (self.received, state)]
+        self.received += 1
+
+    def position(self, used: int) -> dict[str, Any]:
+        """All that a resume needs, `used` batches into the epoch."""
+        earlier = {worker: [it for number, it in states if number < used] for worker, states in self.states.items()}
+        return {
+            "used": used,
+            "marks": self.marks,
+            "now": self._capture(devices=True),
+            "workers": {worker: states[-1] for worker, states in earlier.items() if states and worker != MAIN},
+            "ahead": {number: state for number, state in self.states.get(MAIN, []) if number >= used},
+            "persistent": [_likeness(loader) for loader in _persistent if loader._iterator is not None],
+        }
+
+    def resume(self, position: dict[str, Any]) -> None:
+        """Call it before the epoch starts, and `replay` once its iterator exists."""
+        self.resumed = position
+        _were_persistent[:] = position["persistent"]
+
+    def replay(self, batches: Iterator[object]) -> None:
+        if self.resumed is not None and not self.resumed.get("replayed"):
+            for _ in range(self.resumed["used"]):
+                next(batches, None)
+            self._restore(self.resumed["now"])
+            self.resumed["replayed"] = True
+
+    def doubts(self) -> Iterator[str]:
+        if self.loader is None:
+            yield (
+                "its data is not one plain, indexed DataLoader, so the epoch's used batches are read again and "
+                "discarded; that is exact unless the data is drawn at random as it is read"
+            )
+            return
+        for name, owner in (("dataset", self.loader.dataset), ("collator", self.loader.collate_fn)):
+            owner = getattr(owner, "data_collator", owner)
+            if any(type(value).__name__ in OWN_GENERATORS for value in getattr(owner, "__dict__", {}).values()):
+                yield f"its {name} has a random generator of its own, which starts afresh"
+
+
+def _is_plain(loader: Any) -> bool:
+    data = sys.modules["torch.utils.data"]
+    if type(loader) is not data.DataLoader or isinstance(loader.dataset, data.IterableDataset):
+        return False
+    # A worker that is not forked understands orders only if it too gets the agent.
+    agent = os.path.dirname(os.path.dirname(link.__file__))
+    has_agent = agent in os.environ.get("PYTHONPATH", "") and "MEMWARDEN_DESK" in os.environ
+    return bool(getattr(loader, "in_order", True)) and (has_agent or loader.num_workers == 0)
+
+
+def _likeness(loader: Any) -> object:
+    """What tells a loader from the others in a new process."""
+    size = None
+    with suppress(TypeError):
+        size = len(loader.dataset)
+    return type(loader.dataset).__name__, size, loader.batch_size, loader.num_workers
+
+
+def _follower(iterator: Any) -> Feed | None:
+    return iterator.__dict__.get("_memwarden_feed")  # type: ignore[no-any-return]
+
+
+def install(module: ModuleType) -> None:
+    base, fetcher = module._BaseDataLoaderIter, module._utils.fetch._MapDatasetFetcher
+    start, make, next_index, next_batch = module.DataLoader.__iter__, base.__init__, base._next_index, base.__next__
+    fetch = fetcher.fetch
+
+    @wraps(start)
+    def start_epoch(loader: Any) -> Any:
+        if feed is not None and feed.loader is loader:
+            feed.new_epoch()
+        return start(loader)
+
+    @wraps(make)
+    def make_iterator(iterator: Any, loader: Any) -> None:
+        before = None
+        if loader.persistent_workers and loader not in _persistent:
+            _persistent.add(loader)
+            if _were_persistent and (likeness := _likeness(loader)) in _were_persistent:
+                _were_persistent.remove(likeness)
+                before = chance.capture(), loader.generator and loader.generator.get_state()
+        make(iterator, loader)
+        # Starting workers draws their seed. The job that never stopped would not be starting them now.
+        if before is not None:
+            chance.restore(before[0])
+            if loader.generator is not None:
+                loader.generator.set_state(before[1])
+        if feed is not None and feed.loader is loader:
+            iterator._memwarden_feed = feed
+
+    @wraps(next_index)
+    def next_order(iterator: Any) -> Any:
+        if (follower := _follower(iterator)) is None:
+            return next_index(iterator)
+        if "first index" not in follower.marks:
+            follower.mark("first index")
+        return follower.order(next_index(iterator))
+
+    @wraps(fetch)
+    def fetch_order(self: Any, order: Any) -> Any:
+        if type(order) is not Order:
+            return fetch(self, order)
+        worker = module._utils.worker.get_worker_info()
+        who = MAIN if worker is None else worker.id
+        if who in order.states:
+            chance.restore(order.states[who])
+        before = chance.capture() if who == MAIN and not order.skip else None
+        batch = () if order.skip else fetch(self, order.index)
+        return batch, _Receipt(who, before if who == MAIN else chance.capture())
+
+    @wraps(next_batch)
+    def unwrap_batch(iterator: Any) -> Any:
+        if (follower := _follower(iterator)) is None:
+            return next_batch(iterator)
+        batch, receipt = next_batch(iterator)
+        follower.receive(receipt.fetcher, receipt.state)
+        return batch
+
+    module.DataLoader.__iter__, base.__init__ = start_epoch, make_iterator
+    base._next_index, base.__next__, fetcher.fetch = next_order, unwrap_batch, fetch_order
+    steps.precede(module._MultiProcessingDataLoaderIter, "_reset", _workers_started)
+    for kind in (fetcher, module._utils.fetch._IterableDatasetFetcher):
+        steps.precede(kind, "__init__", _fetcher_made)
+
+
+class _Receipt:
+    """Not a container, so that pinning a batch's memory does not walk through it."""
+
+    def __init__(self, fetcher: int, state: chance.State | None) -> None:
+        self.fetcher, self.state = fetcher, state
+
+
+def _workers_started(iterator: Any, *_: object) -> None:
+    if desk.has(f"saver-{os.getpid()}"):
+        from .sigterm import end_by_force
+
+        end_by_force(iterator)
+
+
+def _fetcher_made(*_: object) -> None:
+    if sys.modules["torch.utils.data"].get_worker_info() is not None:
+        from .sigterm import shield_worker
+
+        shield_worker()

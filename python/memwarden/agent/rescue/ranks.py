@@ -1,0 +1,63 @@
+"""Agreement between ranks. Nothing is exchanged unless every rank has answered a roll call."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import Any
+
+ROLL_CALL_S = 15.0
+
+
+class Ranks:
+    def __init__(self) -> None:
+        dist: Any = sys.modules.get("torch.distributed")
+        self.dist = dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+        self.rank: int = self.dist.get_rank() if self.dist else 0
+        self.count: int = self.dist.get_world_size() if self.dist else 1
+        self.store: Any = None
+
+    def roll_call(self) -> str | None:
+        """Gives the reason if the ranks can't act together. All that asked get the same answer."""
+        if self.count == 1:
+            alone = self.dist is not None or os.environ.get("WORLD_SIZE", "1") == "1"
+            return None if alone else "it has several ranks, and no process group when training starts"
+        prefix = f"memwarden-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        self.store = self.dist.PrefixStore(prefix, self.dist.distributed_c10d._get_default_store())
+        deadline = time.monotonic() + ROLL_CALL_S
+        present = self.store.add("present", 1)
+        while present < self.count and time.monotonic() < deadline:
+            time.sleep(0.02)
+            present = self.store.add("present", 0)
+        # Whoever decides first decides for all, so a latecomer can't disagree with one that gave up.
+        present = int(self.store.compare_set("answered", "", str(present)))
+        if present == self.count:
+            return None
+        return f"only {present} of {self.count} ranks answered within {ROLL_CALL_S:.0f} s; each node needs --rescue"
+
+    def highest(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks. It waits, and fails, as the job's own collectives do."""
+        if self.count == 1:
+            return list(values)
+        torch = sys.modules["torch"]
+        backend = str(self.dist.get_backend())
+        on_cpu = "gloo" in backend or "mpi" in backend or not hasattr(torch, "accelerator")
+        device = None if on_cpu else torch.accelerator.current_accelerator()
+        shared = torch.tensor(values, dtype=torch.int64, device="cuda" if "nccl" in backend else device or "cpu")
+        self.dist.all_reduce(shared, op=self.dist.ReduceOp.MAX)
+        return [int(value) for value in shared.tolist()]
+
+    def anyone(self, value: bool) -> bool:
+        return bool(self.highest(int(value))[0])
+
+    def from_first(self, key: str, text: str) -> str:
+        """Rank 0's text."""
+        if self.count == 1:
+            return text
+        if self.rank == 0:
+            self.store.set(key, f"={text}")
+        self.highest(0)
+        text = str(self.store.get(key).decode()[1:])
+        self.highest(0)
+        return text

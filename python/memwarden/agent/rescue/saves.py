@@ -1,0 +1,76 @@
+"""Saves on disk. The manifest is written last, and the supervisor checks it before any resume."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import time
+from contextlib import suppress
+from typing import Any
+
+MANIFEST = "memwarden-save.json"
+FORMAT = 1
+IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
+
+
+def nearest(path: str) -> str:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def is_in_memory(path: str) -> bool:
+    device = os.stat(nearest(path)).st_dev
+    with open("/proc/self/mountinfo", errors="replace") as mounts:
+        kinds = {line.split()[2]: line.partition(" - ")[2].partition(" ")[0] for line in mounts}
+    return kinds.get(f"{os.major(device)}:{os.minor(device)}") in IN_MEMORY
+
+
+def is_usable(path: str) -> bool:
+    existing = nearest(path)
+    return os.path.isdir(existing) and os.access(existing, os.W_OK) and not is_in_memory(path)
+
+
+def manifest(folder: str) -> dict[str, Any]:
+    with suppress(OSError, ValueError), open(os.path.join(folder, MANIFEST)) as file:
+        return dict(json.load(file))
+    return {}
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def flush(folder: str) -> dict[str, int]:
+    """Gets each file to the disk, which is when a network disk admits that it is full. Gives their sizes."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            _sync(path)
+            sizes[os.path.relpath(path, folder)] = os.path.getsize(path)
+    return sizes
+
+
+def seal(folder: str, step: int, identity: dict[str, object]) -> None:
+    contents = {"format": FORMAT, "step": step, "unix_time": time.time(), "job": identity, "files": flush(folder)}
+    draft = os.path.join(folder, f"{MANIFEST}.draft")
+    with open(draft, "w") as file:
+        json.dump(contents, file, indent=1)
+    _sync(draft)
+    os.rename(draft, os.path.join(folder, MANIFEST))
+    # Some file systems can't sync a folder.
+    with suppress(OSError):
+        _sync(folder)
+
+
+def remove(folder: str) -> None:
+    with suppress(OSError):
+        os.unlink(os.path.join(folder, MANIFEST))
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        os.rmdir(os.path.dirname(folder))

@@ -1,0 +1,64 @@
+"""What the trainers' jobs share: random data, a log of what was trained on, and stops at chosen steps."""
+
+import hashlib
+import json
+import os
+import random
+import signal
+import sys
+import time
+
+import numpy as np
+import torch
+
+torch.set_num_threads(1)
+CASE = json.loads(sys.argv[1])
+RANK = os.environ.get("RANK", "0")
+kept = []
+
+
+class Noisy(torch.utils.data.Dataset):
+    """Each item is augmented from all three global generators."""
+
+    def __init__(self, count, noise=0.1):
+        self.rows, self.noise = torch.randn(count, 8, generator=torch.Generator().manual_seed(count)), noise
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        row = self.rows[index]
+        if self.noise:
+            row = row + self.noise * (torch.randn(8) + random.random() + np.random.rand())
+        return {"x": row, "labels": self.rows[index].sum()}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        rows = Noisy(400, noise=0)
+        return (rows[index] for index in range(len(rows)))
+
+
+def network():
+    return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Dropout(0.3), torch.nn.Linear(16, 1))
+
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors)).hexdigest()[:16]
+
+
+def log(line):
+    with open(f"trained-{RANK}.log", "a") as file:
+        print(line, file=file)
+
+
+def end_of_step(step):
+    """Asks for a save as the supervisor would, so that a test chooses the very step."""
+    if step in CASE.get("stops", []) and "MEMWARDEN_DESK" in os.environ:
+        os.symlink("1", f"{os.environ['MEMWARDEN_DESK']}/save")
+    if step == CASE.get("sigterm") and "MEMWARDEN_DESK" in os.environ:
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(0.5)
+    if leak := int(os.environ.get("LEAK_KIB", "0")):
+        kept.append(b"x" * (leak << 10))
+    time.sleep(float(os.environ.get("PAUSE_S", "0")))

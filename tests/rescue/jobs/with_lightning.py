@@ -1,0 +1,54 @@
+"""A small job for Lightning. Its argument is the case, as JSON."""
+
+import os
+
+import lightning
+import torch
+from common import CASE, Noisy, Stream, digest, end_of_step, log, network
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch.utils.data import DataLoader
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = network()
+
+    def loss(self, batch):
+        log(f"{'train' if self.training else 'evaluate'} {digest([batch['x']])}")
+        return (self.layers(batch["x"]).squeeze(1) - batch["labels"]).square().mean()
+
+    def on_train_epoch_start(self):
+        self.scale = 1 / (1 + self.current_epoch)
+
+    def training_step(self, batch):
+        self.step_before = self.global_step
+        return self.scale * self.loss(batch)
+
+    def on_train_batch_end(self, *_):
+        if self.global_step > self.step_before:
+            end_of_step(self.global_step)
+
+    def validation_step(self, batch):
+        self.log("loss", self.loss(batch), batch_size=4)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        if "patience" in CASE:
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.99)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "loss"}}
+        decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": CASE.get("decay", "step")}}
+
+
+lightning.seed_everything(0)
+best = ModelCheckpoint(monitor="loss" if "patience" in CASE else None)
+callbacks = [best, *([EarlyStopping("loss", min_delta=1e9, patience=CASE["patience"])] if "patience" in CASE else [])]
+settings = {"max_epochs": 3, "num_sanity_val_steps": 0, **CASE.get("settings", {})}
+trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, enable_model_summary=False, **settings)
+loading = {"batch_size": 4, **CASE.get("loading", {})}
+data = DataLoader(Stream(), **loading) if CASE.get("stream") else DataLoader(Noisy(40), shuffle=True, **loading)
+model = Model()
+trainer.fit(model, data, DataLoader(Noisy(8, noise=0), **loading))
+log(f"finished at {trainer.global_step} with {digest(model.parameters())}")
+log(f"best {os.path.relpath(best.best_model_path)}")

@@ -1,0 +1,40 @@
+"""A small job for the Hugging Face Trainer. Its argument is the case, as JSON."""
+
+import torch
+from common import CASE, Noisy, Stream, digest, end_of_step, log, network
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = network()
+
+    def forward(self, x, labels):
+        log(f"{'train' if self.training else 'evaluate'} {digest([x])}")
+        return {"loss": (self.layers(x).squeeze(1) - labels).square().mean()}
+
+
+class Steps(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        end_of_step(state.global_step)
+
+
+set_seed(0)
+settings = {"num_train_epochs": 3, "save_strategy": "no", "learning_rate": 0.01, **CASE.get("settings", {})}
+callbacks = [Steps()]
+if "patience" in CASE:
+    # No evaluation but the first counts as an improvement, so the count must survive each restart.
+    callbacks.append(EarlyStoppingCallback(CASE["patience"], early_stopping_threshold=1e9))
+trainer = Trainer(
+    Model(),
+    TrainingArguments(
+        "output", per_device_train_batch_size=4, report_to=[], use_cpu=True, disable_tqdm=True, **settings
+    ),
+    train_dataset=Stream() if CASE.get("stream") else Noisy(40),
+    eval_dataset=Noisy(8, noise=0),
+    callbacks=callbacks,
+)
+trainer.train()
+log(f"finished at {trainer.state.global_step} with {digest(trainer.model.parameters())}")
+log(f"best {trainer.state.best_model_checkpoint}")

@@ -1,0 +1,207 @@
+"""The ladder, restarts and failed saves, under real kernel limits, with jobs that import no framework."""
+
+import os
+import random
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from rescue_tools import entries, job, rescue, unbroken_log
+
+ASK = "os.symlink('1', os.environ['MEMWARDEN_DESK'] + '/save')"
+
+
+def at_steps(steps, action=ASK, **more):
+    return {**os.environ, "DURING_STEP": f"if step in {steps}: {action}", **more}
+
+
+def test_a_leak_finishes_with_no_step_lost(tmp_path, capped):
+    assert subprocess.run([*capped("200M"), *job("loop", 400, 1024, 0)], cwd=tmp_path).returncode == -9
+    done = rescue(tmp_path / "job", job("loop", 400, 1024, 0.04), before=capped("200M"))
+    assert (done.returncode, done.report["outcome"], done.report["restarts"]) == (0, "completed", 2)
+    assert (tmp_path / "job/steps.log").read_text() == unbroken_log(400)
+    assert done.stdout.count("after training") == 1
+    assert "kept" in done.report["causes"][0]["holder"]
+    assert len(list((tmp_path / "job/out").iterdir())) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_seeded_leaks(tmp_path, capped, seed):
+    draw = random.Random(seed)
+    limit_mib, steps_to_fill = draw.randint(120, 600), draw.randint(40, 300)
+    steps = int(steps_to_fill * draw.uniform(1.2, 3.0))
+    command = job("loop", steps, limit_mib * 1024 // steps_to_fill, 0.04)
+    done = rescue(tmp_path, command, before=(inside := capped(f"{limit_mib}M")))
+    assert (done.returncode, done.report["outcome"]) == (0, "completed")
+    assert "oom_kill 0" in Path(inside[-1], "memory.oom_control").read_text()
+    assert (tmp_path / "steps.log").read_text() == unbroken_log(steps)
+    tries = zip(entries(done.report, "asked"), entries(done.report, "resumed"), strict=True)
+    print("ADDED", [round(back["at_s"] - asked["at_s"], 2) for asked, back in tries], "OF", done.report["duration_s"])
+
+
+def test_a_job_that_ends_in_time_is_left_alone(tmp_path, capped):
+    done = rescue(tmp_path, job("loop", 335, 1024), before=capped("400M"))
+    assert done.returncode == 0 and done.report["pools"][0]["peak_bytes"] > 340 << 20
+    assert not entries(done.report, "asked") and not entries(done.report, "relieved")
+
+
+def test_collecting_is_enough_for_cycles(tmp_path, capped, script):
+    command = script("""
+        import gc, time
+        gc.disable()
+        for step in range(250):
+            cycle = [b"x" * (2 << 20)]
+            cycle.append(cycle)
+            time.sleep(0.04)
+    """)
+    done = rescue(tmp_path, command, before=capped("250M"))
+    assert (done.returncode, done.report["restarts"]) == (0, 0)
+    assert len(entries(done.report, "relieved")) >= 2
+    assert "gets relief only" in done.stderr
+
+
+def test_restarts_end_and_the_same_command_resumes(tmp_path):
+    command, asking = job("loop", 30, 0, 0), at_steps([5, 9])
+    stopped = rescue(tmp_path, command, "--max-restarts", "1", env=asking)
+    assert (stopped.returncode, stopped.report["outcome"], stopped.report["restarts"]) == (75, "rescued", 1)
+    assert "after training" not in stopped.stdout
+    assert [path.name[:7] for path in (tmp_path / "out/saves").iterdir()] == ["step-9-"]
+    assert rescue(tmp_path, command, env=asking).returncode == 0
+    assert (tmp_path / "steps.log").read_text() == unbroken_log(30)
+
+
+def test_a_restart_that_gains_nothing_is_the_last(tmp_path):
+    done = rescue(tmp_path, job("loop", 30, 0, 0), env=at_steps([5, 6], f"{ASK}; guard.step(5)"))
+    assert (done.returncode, done.report["restarts"]) == (75, 1)
+    assert "gained no steps" in done.stderr
+
+
+@pytest.mark.parametrize("change", ["arguments", "cut short", "no manifest"])
+def test_another_jobs_save_or_a_broken_one_is_not_resumed(tmp_path, change):
+    assert rescue(tmp_path, job("loop", 30, 0, 0), "--max-restarts", "0", env=at_steps([5])).returncode == 75
+    (save,) = (tmp_path / "out/saves").iterdir()
+    (tmp_path / "steps.log").unlink()
+    if change == "cut short":
+        (save / "state/state.json").write_text("{")
+    elif change == "no manifest":
+        (save / "memwarden-save.json").unlink()
+    done = rescue(tmp_path, job("loop", 30, int(change == "arguments"), 0))
+    assert "is not resumed from" in done.stderr and save.exists()
+    assert (tmp_path / "steps.log").read_text() == unbroken_log(30)
+
+
+def test_a_kill_during_a_save_leaves_the_last_one_whole(tmp_path):
+    command = job("loop", 30, 0, 0)
+    killed = rescue(tmp_path, command, env=at_steps([5, 9], DURING_SAVE="if step == 9: os.kill(os.getpid(), 9)"))
+    assert (killed.returncode, killed.report["outcome"]) == (137, "signalled")
+    assert "resuming after step 5" in rescue(tmp_path, command).stderr
+    assert (tmp_path / "steps.log").read_text() == unbroken_log(30)
+
+
+def test_a_full_disk_fails_the_save_and_not_the_job(tmp_path):
+    filling = at_steps([5], DURING_SAVE="Path = type(folder); Path('/dev/full').write_text('x')")
+    done = rescue(tmp_path, job("loop", 30, 0, 0), env=filling)
+    assert (done.returncode, done.report["restarts"]) == (0, 0)
+    assert "No space left" in entries(done.report, "failed")[0]["reason"]
+    assert not (tmp_path / "out/saves").exists()
+
+
+def test_no_save_goes_to_memory(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        (tmp_path / "out").symlink_to(memory)
+        done = rescue(tmp_path, job("loop", 30, 0, 0), env=at_steps([5]))
+        assert done.returncode == 0 and "memory-backed" in done.stderr
+        assert entries(done.report, "saved")[0]["folder"].startswith(str(tmp_path / "state"))
+        done = rescue(tmp_path, job("loop", 30, 0, 0), env=at_steps([5], XDG_STATE_HOME=memory))
+        assert done.returncode == 0 and "every folder that a save could go to" in done.stderr
+
+
+def test_a_shell_does_not_run_its_next_line_after_a_save(tmp_path):
+    line = f"{shlex.join(job('loop', 30, 0, 0))} | cat; echo published"
+    done = rescue(tmp_path, ["sh", "-c", line], env=at_steps([5]))
+    assert (done.returncode, done.report["restarts"], done.stdout.count("published")) == (0, 1, 1)
+
+
+def test_a_second_training_is_not_restarted(tmp_path):
+    line = f"{shlex.join(job('loop', 3, 0, 0))} && {shlex.join(job('loop', 30, 0, 0))}"
+    done = rescue(tmp_path, ["sh", "-c", line], env=at_steps([5]))
+    assert (done.returncode, done.report["restarts"]) == (0, 0)
+    assert "training a second time" in done.stderr
+
+
+def test_only_the_last_trys_processes_are_ended(tmp_path):
+    left = Path(f"/dev/shm/memwarden-test-{os.getpid()}")
+    strays = f"os.system('trap \"\" TERM; setsid sleep 300 >&- 2>&- & echo $! > stray; echo x > {left}'); {ASK}"
+    sibling = ["sh", "-c", 'sleep 300 >&- 2>&- & echo $! > sibling; exec "$@"', "sh"]
+    try:
+        done = rescue(tmp_path, job("loop", 30, 0, 0), before=sibling, env=at_steps([5], strays))
+        assert done.returncode == 0 and left.exists() and "appeared in /dev/shm" in done.stderr
+        assert not Path("/proc", (tmp_path / "stray").read_text().strip()).exists()
+        assert "(sleep) S" in Path("/proc", (tmp_path / "sibling").read_text().strip(), "stat").read_text()
+    finally:
+        left.unlink(missing_ok=True)
+        os.kill(int((tmp_path / "sibling").read_text()), 9)
+
+
+@pytest.mark.parametrize("send", ["os.kill(os.getppid(), 15)", "os.killpg(0, 15)"])
+def test_sigterm_gets_a_save_and_no_restart(tmp_path, send):
+    done = rescue(tmp_path, job("loop", 3000, 0), env=at_steps([5], send))
+    assert (done.returncode, done.report["outcome"], done.report["restarts"]) == (75, "rescued", 0)
+
+
+def test_sigterm_has_its_usual_effect_if_no_save_comes(tmp_path):
+    stuck = at_steps([5], "os.kill(os.getppid(), 15); time.sleep(100)")
+    assert rescue(tmp_path, job("loop", 30, 0), "--save-deadline", "0.3", env=stuck).returncode == 143
+    failing = at_steps([5], "os.killpg(0, 15)", DURING_SAVE="1 / 0")
+    assert rescue(tmp_path, job("loop", 3000, 0), env=failing).returncode == 143
+    assert rescue(tmp_path, job("loop", 3000, 0), env=at_steps([5], "os.kill(os.getpid(), 15)")).returncode == 143
+
+
+OWN_SAVES = """
+    import os, pathlib, signal, sys, time
+    asked, kept, file = [], [], pathlib.Path("step")
+    if sys.argv[1] == "listens":
+        signal.signal(signal.SIGUSR1, lambda *_: asked.append(1))
+    for step in range(int(file.read_text()) if file.exists() else 0, 200):
+        if asked:
+            file.write_text(str(step))
+            sys.exit(75)
+        kept.append(b"x" * (1 << 20))
+        print(step, os.environ["MEMWARDEN_RESTARTS"])
+        time.sleep(0.04)
+"""
+
+
+def test_any_program_can_save_on_a_signal(tmp_path, capped, script):
+    command = ["sh", "-c", f"{shlex.join(script(OWN_SAVES))} listens || exit $?"]
+    done = rescue(tmp_path, command, "--no-agent", "--save-signal", "usr1", before=capped("160M"))
+    assert (done.returncode, done.report["restarts"]) == (0, 1)
+    assert [int(line.split()[0]) for line in done.stdout.splitlines()] == list(range(200))
+    assert done.stdout.endswith("199 1\n")
+
+
+def test_a_signal_that_would_kill_is_not_sent(tmp_path, script):
+    done = rescue(tmp_path, [*script(OWN_SAVES), "deaf"], "--save-signal", "USR1", "--limit", "160M")
+    assert done.returncode == 0 and "no process of the job handles SIGUSR1" in done.stderr
+
+
+def test_without_rescue_none_of_it_is_imported(tmp_path, watched):
+    check = at_steps([2], "print([name for name in sys.modules if 'rescue' in name])")
+    assert "[]\n" in watched(job("loop", 3, 0, 0), env=check).stdout
+
+
+@pytest.mark.parametrize("option", [["--save-signal", "KILL"], ["--save-deadline", "0"], ["--max-restarts", "-1"]])
+def test_bad_options_are_named(option):
+    done = subprocess.run(["memwarden", "run", *option, "--", sys.executable], capture_output=True, text=True)
+    assert done.returncode == 2 and option[0] in done.stderr
+
+
+def test_a_guard_needs_both_functions():
+    from memwarden import Guard
+
+    with pytest.raises(TypeError, match="save and load must both"):
+        Guard(save=print)
