@@ -41,10 +41,13 @@ def steps():
     warns.on_train_begin(None, state, control)
     lightning.on_train_start(trainer, None)
     extras = "model=0, processing_class=0, optimizer=0, lr_scheduler=0, train_dataloader=0, eval_dataloader=0"
-    hooks = "state.global_step += 1; {0}.on_step_begin(0, state, control, {1}); {0}.on_step_end(0, state, control, {1})"
+    hooks = "state.global_step += 1; {0}.on_step_end(0, state, control, {1})"
+    both = "{0}.on_step_begin(0, state, control, {1}); " + hooks
     statements = {
         "step: an empty Hugging Face callback": hooks.format("empty", extras),
         "step: MemoryWarningCallback": hooks.format("warns", extras),
+        "with on_step_begin: an empty callback": both.format("empty", extras),
+        "with on_step_begin: MemoryWarningCallback": both.format("warns", extras),
         "step: GarbageCollectionCallback": hooks.format("collects", extras),
         "step: Lightning's MemoryWarningCallback": "trainer.global_step += 1; "
         "lightning.on_train_batch_end(trainer, 0, 0, 0, 0)",

@@ -31,8 +31,12 @@ class MemoryWarningCallback(Monitor, TrainerCallback):
 
     def on_step_end(self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any) -> None:
         (self._run or self._join_run()).step(state.global_step)
-        if getattr(control, "should_evaluate", False) or getattr(control, "should_save", False):
-            self._follow(control)
+        try:
+            if control.should_evaluate or control.should_save:
+                self._follow(control)
+        except AttributeError:
+            # Other trainers borrow this callback, and have no such flags.
+            pass
 
     def on_step_begin(self, args: Any = None, state: Any = None, control: Any = None, **kwargs: Any) -> None:
         # Another callback may have called off an evaluation or a save.

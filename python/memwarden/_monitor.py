@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import os
 import sys
 from collections.abc import Callable
@@ -80,7 +79,8 @@ class Run:
         self._unlogged: dict[str, float] = {}
         self._unrecorded: dict[tuple[str, str], tuple[int, int]] = {}
         self._high_water: dict[str, int] = {}
-        self._step, self._began, self._record_at = 0, monotonic(), math.inf
+        self._step, self._began = 0, monotonic()
+        self._records, self._record_at = False, 0.0
         self._complaints: set[str] = set()
 
     def start(self, total_steps: int | None, *, logs: bool, counts: bool) -> None:
@@ -93,14 +93,12 @@ class Run:
         except Exception as error:
             self._complain("there will be no forecast", error)
         self._advance = self._line.advance if self._line else None
-        records = self._line is not None and self._line.recorded and global_rank() == 0
-        if records or (logs and settings.log_peaks):
+        self._records = self._line is not None and self._line.recorded and global_rank() == 0
+        if self._records or (logs and settings.log_peaks):
             self._meter = _native.PeakMeter()
-        if records:
-            self._record_at = 0.0
 
     def close(self, completed: bool) -> None:
-        if self._record_at < math.inf:
+        if self._records:
             self._record()
         else:
             self._fold()
@@ -114,7 +112,7 @@ class Run:
             self._check(step)
         if self._advance is not None:
             self._advance(step)
-        if self._record_at < math.inf and monotonic() >= self._record_at:
+        if self._records and monotonic() >= self._record_at:
             self._record()
 
     def _check(self, step: int) -> None:
@@ -178,7 +176,7 @@ class Run:
         prefix = f"{self.phase}_" if self.phase and figure != "high_water" else ""
         key = f"memory/{prefix}{pool.replace(':', '')}_{figure}_gb"
         self._unlogged[key] = max(self._unlogged.get(key, 0.0), round(size / GB, 4))
-        if exact and self._record_at < math.inf:
+        if exact and self._records:
             place = self.phase or "train", pool
             self._unrecorded[place] = max(self._unrecorded.get(place, (0, 0)), (size, self._step))
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 /// The pause after a reading, as a multiple of what readings cost.
 const REST: u32 = 250;
-const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Samples on a thread of its own, which ends once this is dropped. It shares no lock, so forking is safe.
