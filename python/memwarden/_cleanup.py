@@ -17,6 +17,8 @@ else:
     # Trainers other than Hugging Face's use this callback too, and it calls hooks by name alone.
     TrainerCallback = object
 
+LIGHTNING_NAMES = ("lightning.pytorch", "pytorch_lightning")
+
 
 class _Pause:
     """Automatic collection is off while any of these is alive."""
@@ -109,6 +111,14 @@ class GarbageCollectionCallback(Cleanup, TrainerCallback):
     collections stop while training, so that every rank pauses at the same step; forked data workers still collect.
     """
 
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args, **kwargs):
+            # Lightning accepts only its own subclasses, which can't be made until the job has imported it.
+            if cls is GarbageCollectionCallback and any(map(sys.modules.get, LIGHTNING_NAMES)):
+                from memwarden.lightning import _ForAnyTrainer as cls
+            return super().__new__(cls)
+
     def __init__(
         self,
         trainer: Any = None,
@@ -124,7 +134,7 @@ class GarbageCollectionCallback(Cleanup, TrainerCallback):
             )
         elif gc_steps is None and empty_cache_steps is None:
             raise TypeError("GarbageCollectionCallback needs a trainer, gc_steps or empty_cache_steps")
-        super().__init__(gc_steps, empty_cache_steps, disable_auto_gc)
+        super().__init__(gc_steps=gc_steps, empty_cache_steps=empty_cache_steps, disable_auto_gc=disable_auto_gc)
         self.trainer = trainer
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:

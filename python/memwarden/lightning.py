@@ -6,7 +6,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from memwarden._cleanup import Cleanup
+from memwarden import _cleanup
+from memwarden._cleanup import LIGHTNING_NAMES, Cleanup
 from memwarden._monitor import Monitor
 
 __all__ = ["GarbageCollectionCallback", "MemoryWarningCallback"]
@@ -14,9 +15,8 @@ __all__ = ["GarbageCollectionCallback", "MemoryWarningCallback"]
 
 def _callback_classes() -> tuple[type, ...]:
     """Lightning ships under two names, and each one's Trainer accepts only its own `Callback`."""
-    names = ("lightning.pytorch", "pytorch_lightning")
-    usable = [name for name in names if sys.modules.get(name)]
-    usable = usable or [name for name in names if find_spec(name.partition(".")[0])]
+    usable = [name for name in LIGHTNING_NAMES if sys.modules.get(name)]
+    usable = usable or [name for name in LIGHTNING_NAMES if find_spec(name.partition(".")[0])]
     if not usable:
         raise ImportError("memwarden.lightning needs Lightning: pip install lightning", name="lightning")
     return tuple(import_module(name).Callback for name in usable)
@@ -98,3 +98,9 @@ class GarbageCollectionCallback(Cleanup, _Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop_cleanup()
+
+
+if not TYPE_CHECKING:
+
+    class _ForAnyTrainer(_cleanup.GarbageCollectionCallback, GarbageCollectionCallback):
+        """What `memwarden.GarbageCollectionCallback` makes once Lightning has been imported."""

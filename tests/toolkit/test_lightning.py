@@ -7,6 +7,7 @@ import re
 import subprocess
 
 import lightning
+import memwarden
 import pytest
 import pytorch_lightning
 import torch
@@ -83,10 +84,11 @@ def test_steps_and_phases_are_recorded(tmp_path):
     assert {peak["phase"] for peak in report["phases"]} == {"train", "eval"}
 
 
-def test_collection_once_at_each_multiple(monkeypatch):
+@pytest.mark.parametrize("kind", [GarbageCollectionCallback, memwarden.GarbageCollectionCallback])
+def test_collection_once_at_each_multiple(monkeypatch, kind):
     steps, collected = [], []
     monkeypatch.setattr("gc.collect", lambda: collected.append(steps[-1][0] + 1))
-    callback = GarbageCollectionCallback(gc_steps=3, disable_auto_gc=True)
+    callback = kind(gc_steps=3, disable_auto_gc=True)
     note = lambda trainer: steps.append((trainer.global_step, gc.isenabled()))  # noqa: E731
     fit([callback], each_step=note, max_steps=7, accumulate_grad_batches=2)
     assert (collected, {enabled for _, enabled in steps}, gc.isenabled()) == ([3, 6], {False}, True)
