@@ -30,6 +30,8 @@ _HOMES = {
     "GarbageCollectionCallback": "_cleanup",
     "Guard": "_guard",
     "MemoryWarningCallback": "_huggingface",
+    "load_ipython_extension": "_notebook",
+    "unload_ipython_extension": "_notebook",
     "get_ram_usage": "_native",
     "empty_cache": "_readings",
     "get_vram_usage": "_readings",
@@ -43,7 +45,7 @@ _HOMES = {
 }
 
 # `import *` and `help()` must work without transformers.
-__all__ = ["__version__", *(name for name, home in _HOMES.items() if home != "_huggingface")]
+__all__ = ["__version__", *(name for name, home in _HOMES.items() if home not in ("_huggingface", "_notebook"))]
 
 
 def __getattr__(name: str) -> object:

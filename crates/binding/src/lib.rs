@@ -3,6 +3,7 @@
 mod bandwidth;
 mod monitor;
 mod readings;
+mod report;
 #[cfg(target_os = "linux")]
 mod watcher;
 mod weights;
@@ -15,6 +16,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     bandwidth::register(module)?;
     monitor::register(module)?;
     readings::register(module)?;
+    report::register(module)?;
     #[cfg(target_os = "linux")]
     watcher::register(module)?;
     weights::register(module)?;

@@ -65,6 +65,7 @@ mod linux {
             limit: options.limit,
             threshold: options.threshold,
             diagnose: false,
+            inside: false,
             link: None,
             host,
         };

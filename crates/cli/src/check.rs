@@ -43,7 +43,12 @@ pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
     if let Some(folder) = &options.baseline {
         let recordings = Recordings::read(std::slice::from_ref(folder))?;
         let baseline = recordings.job()?;
-        anyhow::ensure!(check::ran_to_its_end(&baseline), "{} is no baseline: {}", folder.display(), headline(&baseline));
+        anyhow::ensure!(
+            check::ran_to_its_end(&baseline),
+            "{} is no baseline: {}",
+            folder.display(),
+            headline(&baseline)
+        );
         let compared = check::against_baseline(&job, &baseline, options.tolerance.unwrap_or(check::DEFAULT_TOLERANCE));
         findings.extend(compared.into_iter().map(|finding| ("baseline", finding)));
     }

@@ -1,20 +1,34 @@
 //! The `memwarden` executable.
 
+mod attach;
 mod bandwidth;
+mod check;
+#[cfg(target_os = "linux")]
+mod metrics;
 mod report;
 mod run;
 mod status;
+mod watch;
 mod watching;
 mod weights;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use memwarden_judge::text::printable;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 /// A memory guardian for machine-learning jobs.
 #[derive(Parser)]
-#[command(name = "memwarden", version)]
+#[command(
+    name = "memwarden",
+    version,
+    after_help = "\
+Examples:
+  memwarden run -- python train.py     watch a job, unchanged
+  memwarden attach 4182                watch one that is already running
+  memwarden watch                      follow it from another terminal
+  memwarden report --html report.html  see what happened"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -26,12 +40,21 @@ enum Command {
     Run(run::Options),
     /// Explain a recording, finished or not
     Report(report::Options),
+    /// Watch a job that is already running, from outside
+    Attach(attach::Options),
+    /// Follow a recording live in the terminal
+    Watch(watch::Options),
+    /// Fail a CI run on a high peak, a leak or a regression
+    Check(check::Options),
     /// Show each pool's true limit, where it comes from, and its use now
     Status(status::Options),
     /// Show a safetensors checkpoint's size, the least budget that loads it, and whether it fits here
     Weights(weights::Options),
     /// Measure how fast data moves between the host and an accelerator
     Bandwidth(bandwidth::Options),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(memwarden completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -43,6 +66,14 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(options) => Ok(run::run(&options)),
         Command::Report(options) => report::show(&options),
+        Command::Attach(options) => attach::run(&options),
+        Command::Watch(options) => watch::show(&options),
+        Command::Check(options) => check::run(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "memwarden", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
         Command::Status(options) => status::show(&options),
         Command::Weights(options) => weights::show(&options),
         Command::Bandwidth(options) => bandwidth::show(&options),

@@ -1,34 +1,51 @@
 //! `memwarden report`.
 
-use memwarden_judge::Summary;
-use memwarden_watch::recording;
-use std::path::PathBuf;
+use anyhow::Context;
+use memwarden_judge::text::printable;
+use memwarden_views::{page, text};
+use memwarden_watch::recording::{self, Recordings};
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  memwarden report                       the latest recording
+  memwarden report rec --html rec.html   a page that opens offline
+  memwarden report node0 node1 --json    two nodes as one job")]
 pub struct Options {
-    /// The recording [default: the latest one made without --out]
+    /// Recordings, merged as one job's nodes [default: the latest one made without --out]
     #[arg(value_name = "DIR", env = "MEMWARDEN_OUT")]
-    folder: Option<PathBuf>,
+    folders: Vec<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Write one self-contained page; - is standard output
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    html: Option<PathBuf>,
 }
 
 pub fn show(options: &Options) -> anyhow::Result<ExitCode> {
-    let summary = load(&options.folder.clone().map_or_else(recording::latest, Ok)?)?;
-    crate::print(&if options.json {
-        serde_json::to_string_pretty(&summary)?
-    } else {
-        memwarden_views::text::report(&summary)
-    })
+    let recordings = Recordings::read(&or_latest(&options.folders)?)?;
+    let job = recordings.job()?;
+    match &options.html {
+        Some(path) if path == Path::new("-") => crate::print(&page::page(&job)),
+        Some(path) => {
+            write_page(path, &page::page(&job)).with_context(|| format!("cannot write {}", path.display()))?;
+            crate::print(&format!("wrote {}", printable(&path.display().to_string())))
+        }
+        None if options.json => crate::print(&serde_json::to_string_pretty(&job)?),
+        None => crate::print(&text::report(&job)),
+    }
 }
 
-fn load(folder: &std::path::Path) -> anyhow::Result<Summary> {
-    let files = recording::files_in(folder)?;
-    let mut summary = recording::summarise(&files[files.len() - 1], |_, _| {})?;
-    if files.len() > 1 {
-        summary.note(&format!("this is the latest of {} runs in the folder; name a file to see another", files.len()));
-    }
-    Ok(summary)
+pub fn or_latest(folders: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
+    Ok(if folders.is_empty() { vec![recording::latest()?] } else { folders.to_vec() })
+}
+
+fn write_page(path: &Path, page: &str) -> anyhow::Result<()> {
+    // `report --html rec/*` is an easy slip.
+    anyhow::ensure!(!path.is_file() || recording::Reader::open(path).is_err(), "it is a recording");
+    Ok(std::fs::File::create(path)?.write_all(page.as_bytes())?)
 }

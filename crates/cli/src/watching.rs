@@ -18,12 +18,23 @@ pub struct Options {
     /// Run this shell command at each alert, with the alert as JSON on its standard input
     #[arg(long, value_name = "COMMAND", env = "MEMWARDEN_ON_ALERT", hide_env_values = true)]
     pub on_alert: Option<String>,
+    /// Serve Prometheus metrics at PORT on loopback, or at HOST:PORT
+    #[arg(long, value_name = "ADDR", env = "MEMWARDEN_METRICS", value_parser = parse_address)]
+    pub metrics: Option<String>,
     /// Record, but print nothing except memwarden's own failures
     #[arg(long, env = "MEMWARDEN_QUIET", value_parser = clap::builder::FalseyValueParser::new())]
     pub quiet: bool,
 }
 
-fn parse_ratio(text: &str) -> Result<f64, String> {
+/// A bare port is on loopback. A host's name is looked up later, where that can't delay the job.
+fn parse_address(text: &str) -> Result<String, String> {
+    let (host, port) = text.trim().rsplit_once(':').unwrap_or(("", text.trim()));
+    let port = port.parse::<u16>().ok().filter(|_| !host.contains('/'));
+    let port = port.ok_or("it must be PORT or HOST:PORT, such as 9464 or 0.0.0.0:9464")?;
+    Ok(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
+}
+
+pub fn parse_ratio(text: &str) -> Result<f64, String> {
     let ratio = text.trim().parse().ok().filter(|&ratio: &f64| ratio > 0.0 && ratio <= 1.0);
     ratio.ok_or_else(|| "it must be above 0 and at most 1, such as 0.9".to_owned())
 }

@@ -61,6 +61,7 @@ pub fn leak(Run { summary, timeline }: &Run, pool: &str) -> Option<String> {
             format!("{pool} was still growing at the end: {} in {}", format_size(bytes), format_span(span_s))
         }
         _ if forecast => format!("{pool} was forecast to run out"),
+        _ if summary.restarts > 0 && !summary.rescued_causes.is_empty() => "rescue had to restart the job".to_owned(),
         _ => return None,
     };
     let cause = cause.filter(|cause| !not_a_leak(cause.kind));
@@ -85,7 +86,8 @@ pub fn no_leak(job: &Job) -> Finding {
 
 /// One finding for the host, and one for each device that both runs used.
 pub fn against_baseline(job: &Job, baseline: &Job, tolerance: f64) -> Vec<Finding> {
-    let devices = job.summary.pools.iter().map(|pool| &*pool.name).filter(|it| ![HOST, SHM, ADDRESS_SPACE].contains(it));
+    let devices =
+        job.summary.pools.iter().map(|pool| &*pool.name).filter(|it| ![HOST, SHM, ADDRESS_SPACE].contains(it));
     let compare = |pool: &str| {
         let Some((now, before)) = peak(job, pool).zip(peak(baseline, pool)) else {
             let evidence = "one of the recordings has no reading of host memory".to_owned();
@@ -94,7 +96,8 @@ pub fn against_baseline(job: &Job, baseline: &Job, tolerance: f64) -> Vec<Findin
         let allowed = before.bytes.saturating_add(((before.bytes as f64 * tolerance) as u64).max(NOISE));
         let change = 100.0 * (now.bytes as f64 / before.bytes.max(1) as f64 - 1.0);
         let (size, most) = (format_size(before.bytes), format_size(allowed));
-        let evidence = format!("{pool} peaked at {}, {change:+.1}% on the baseline's {size}; up to {most} passes", shown(now));
+        let evidence =
+            format!("{pool} peaked at {}, {change:+.1}% on the baseline's {size}; up to {most} passes", shown(now));
         Some(Finding { holds: now.bytes <= allowed, evidence })
     };
     [HOST].into_iter().chain(devices).filter_map(compare).collect()

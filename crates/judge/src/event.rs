@@ -47,6 +47,8 @@ pub enum Fact {
     },
     Progress(Progress),
     Raised(Raised),
+    /// The job was already running, so times count from when watching began.
+    Attached {},
     /// `attach` left a job that was still running. The end that follows is the recording's, not the job's.
     Detached {},
     Process(ProcessInfo),

@@ -52,6 +52,9 @@ pub struct Summary {
     pub unix_time: f64,
     #[serde(skip)]
     pub end: Option<End>,
+    /// Watching began after the job did.
+    #[serde(skip)]
+    pub attached: bool,
     /// Watching stopped, and the job went on.
     #[serde(skip)]
     pub detached: bool,
@@ -128,6 +131,7 @@ impl Summary {
                 self.causes.clone_from(&self.rescued_causes);
             }
             Fact::Causes(causes) => self.causes.clone_from(causes),
+            Fact::Attached {} => self.attached = true,
             Fact::Detached {} => self.detached = true,
             Fact::Note(note) => self.note(note),
             Fact::End(end) => self.finish(t, *end),

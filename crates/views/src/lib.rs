@@ -2,7 +2,12 @@
 
 pub mod bandwidth;
 mod devices;
+pub mod job;
+pub mod live;
 pub mod message;
+pub mod metrics;
+mod moments;
+pub mod page;
 pub mod rescue;
 pub mod speaker;
 pub mod text;

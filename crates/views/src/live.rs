@@ -78,7 +78,9 @@ pub fn screen(job: &Job, width: usize, height: usize) -> Vec<Line> {
     if let Some(rate) = run.summary.pace.rate(0.8 * run.summary.duration_s, run.summary.duration_s) {
         let word = run.summary.step_word();
         let pace = match rate {
-            1.0.. => format!("{} {word}{} a second", format_count(rate as u64), if word == "step" { "s" } else { "es" }),
+            1.0.. => {
+                format!("{} {word}{} a second", format_count(rate as u64), if word == "step" { "s" } else { "es" })
+            }
             _ => format!("a {word} every {}", format_span(1.0 / rate)),
         };
         let left = run.summary.pace.time_to_finish(0.8 * run.summary.duration_s, run.summary.duration_s);

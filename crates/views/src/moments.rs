@@ -1,7 +1,8 @@
 //! What happened to one node, in order: the marks on a chart, and the list beneath it.
 
-use crate::message;
+use crate::{message, rescue};
 use memwarden_judge::job::Run;
+use memwarden_judge::rescue::Rescue;
 use memwarden_judge::text::printable;
 use memwarden_judge::timeline::Mark;
 use serde::Serialize;
@@ -33,10 +34,22 @@ pub fn moments(Run { summary, timeline }: &Run) -> Vec<Moment> {
         let (kind, text) = match mark {
             Mark::Kill(pid) => ("killed", format!("the kernel killed {} for lack of memory", who(*pid))),
             Mark::Crash(pid) => ("error", format!("{} ran out of memory or descriptors", who(Some(*pid)))),
+            Mark::Refused(pool) => ("refused", format!("{pool} refused an allocation")),
             Mark::Raised(it) if it.lost_peer => ("error", format!("{} lost contact with a peer", who(Some(it.pid)))),
             Mark::Raised(it) => ("error", format!("{} ended on an exception", who(Some(it.pid)))),
         };
         add(*t, kind, text);
+    }
+    for entry in &summary.rescue {
+        let kind = match entry.what {
+            Rescue::Ready { .. } | Rescue::Unready { .. } => continue,
+            Rescue::Relieved { .. } => "relief",
+            Rescue::Saved { .. } => "saved",
+            Rescue::Restarted => "restart",
+            Rescue::Resumed { .. } => "resumed",
+            _ => "rescue",
+        };
+        rescue::headline(&entry.what).into_iter().for_each(|text| add(entry.at_s, kind, text));
     }
     moments.sort_by(|a, b| a.t.total_cmp(&b.t));
     moments.dedup_by(|a, b| a.t == b.t && a.text == b.text);

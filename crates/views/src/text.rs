@@ -1,19 +1,24 @@
 //! The verdict when a job ends, and the report as text.
 
+use crate::job;
 use crate::message::{self, Message, pool_name};
 use crate::speaker::PREFIX;
 use memwarden_judge::event::HOST;
 use memwarden_judge::finding::AlertKind;
+use memwarden_judge::job::Job;
 use memwarden_judge::size::{format_count, format_size, format_span};
 use memwarden_judge::summary::Pool;
-use memwarden_judge::text::{printable, shortened};
+use memwarden_judge::text::printable;
 use memwarden_judge::{Outcome, Summary};
+
+const MOST_CAUSES: usize = 8;
 
 /// How the job ended, in a sentence.
 pub fn headline(summary: &Summary) -> String {
     let total = summary.total_steps.map(|total| format!(" of {}", format_count(total))).unwrap_or_default();
     let step = summary.steps.map(|step| format!(", at {} {}{total}", summary.step_word(), format_count(step)));
-    let after = format!("after {}{}", format_span(summary.duration_s), step.unwrap_or_default());
+    let since = if summary.attached { " of watching" } else { "" };
+    let after = format!("after {}{since}{}", format_span(summary.duration_s), step.unwrap_or_default());
     let end = summary.end.unwrap_or_default();
     let status = summary.exit_code.unwrap_or_default();
     match summary.outcome {
@@ -35,6 +40,7 @@ pub fn headline(summary: &Summary) -> String {
         }
         Outcome::Rescued => format!("the job was saved and stopped {after}"),
         Outcome::Running => format!("the job is still running {after}"),
+        Outcome::Unknown if summary.detached => format!("the job was left running {after}"),
         Outcome::Unknown if summary.end.is_some() => {
             format!("the job ended {after}; its status can't be seen from outside")
         }
@@ -88,24 +94,36 @@ pub fn verdict(summary: &Summary, recording: Option<&str>) -> String {
     [opening].into_iter().chain(causes).map(|message| message.render(PREFIX)).collect()
 }
 
-pub fn report(summary: &Summary) -> String {
-    let command: Vec<_> = summary.command.iter().map(|word| shell_word(word)).collect();
-    let job = format!("{} (on {})", shortened(&command.join(" "), 300), summary.node);
-    let mut opening = opening(summary, |pool| pool.name == HOST || pool.peak_bytes > 0);
-    opening.details.insert(0, ("job", job));
-    opening.details.extend(crate::devices::notes(summary).into_iter().map(|note| ("note", note)));
-    opening.details.extend(summary.notes.iter().map(|note| ("note", note.clone())));
+/// What there is to say beside the findings.
+pub fn notes(summary: &Summary) -> Vec<String> {
+    [crate::devices::notes(summary), summary.notes.clone()].concat()
+}
+
+pub fn report(job: &Job) -> String {
+    let summary = &job.summary;
+    let on = |node: &Option<String>| node.as_ref().map(|node| format!(" (on {node})")).unwrap_or_default();
+    let mut opening = opening(&job.focus().summary, |pool| pool.name == HOST || pool.peak_bytes > 0);
+    opening.headline = job::headline(job);
+    opening.details.insert(0, ("job", format!("{} (on {})", job::command(summary), job.nodes[job.focus].node)));
+    opening.details.extend(job::surroundings(job));
+    opening.details.extend(notes(summary).into_iter().map(|note| ("note", note)));
     let mut text = opening.render("");
-    for cause in &summary.causes {
-        text += &message::cause(cause).render("\n");
+    for cause in summary.causes.iter().take(MOST_CAUSES) {
+        let mut message = message::cause(cause);
+        message.headline += &on(&cause.node);
+        text += &message.render("\n");
     }
+    if summary.causes.len() > MOST_CAUSES {
+        text += &format!("\n{} more causes are in --json\n", summary.causes.len() - MOST_CAUSES);
+    }
+    text.extend(job::advice(job).map(|advice| advice.render("\n")));
     if !summary.alerts.is_empty() {
         text += "\nalerts:\n";
     }
     for alert in &summary.alerts {
         let withdrawn =
             alert.withdrawn_at_s.map(|at| format!(" (withdrawn at {})", format_span(at))).unwrap_or_default();
-        let headline = printable(&message::alert_headline(alert, summary));
+        let headline = printable(&(message::alert_headline(alert, summary) + &on(&alert.node)));
         text += &format!("  at {}: {headline}{withdrawn}\n", format_span(alert.at_s));
     }
     text

@@ -4,9 +4,9 @@
 mod inherited;
 mod rescue;
 #[cfg(target_os = "linux")]
-mod session;
+pub mod session;
 #[cfg(target_os = "linux")]
-mod signals;
+pub mod signals;
 #[cfg(target_os = "linux")]
 mod supervise;
 #[cfg(target_os = "linux")]
@@ -18,7 +18,12 @@ use std::io::ErrorKind;
 use std::process::{Command, ExitCode};
 
 #[derive(clap::Args)]
-#[command(after_help = "Set MEMWARDEN_DISABLE=1 to run the command as if memwarden were not there.")]
+#[command(after_help = "\
+Set MEMWARDEN_DISABLE=1 to run the command as if memwarden were not there.
+
+Examples:
+  memwarden run -- python train.py
+  memwarden run --out rec --metrics 9464 -- torchrun --nproc-per-node 8 train.py")]
 pub struct Options {
     #[command(flatten)]
     watching: crate::watching::Options,

@@ -5,7 +5,7 @@ use crate::watching::Options;
 use memwarden_judge::event::End;
 use memwarden_judge::finding::Alert;
 use memwarden_judge::{Fact, Summary};
-use memwarden_views::speaker::Speaker;
+use memwarden_views::speaker::{PREFIX, Speaker};
 use memwarden_views::{message, text};
 use memwarden_watch::recording::Recorder;
 use memwarden_watch::{Ledger, Observer, Sender, Watcher, node_name};
@@ -38,6 +38,7 @@ impl Session {
         let folder = Arc::new(OnceLock::new());
         let (quiet, options, own_voice, own_folder) = (options.quiet, options.clone(), voice.clone(), folder.clone());
         let watcher = Watcher::spawn(watch, move |sender| {
+            let metrics = options.metrics.and_then(|address| serve_metrics(address, own_voice.clone(), quiet));
             let say = move |text| _ = own_voice.try_send(Speech::Say(text));
             let recorder = Recorder::create(options.out.as_deref(), &node_name());
             let warn = |error: &_| {
@@ -53,6 +54,7 @@ impl Session {
                 speaker.hear(event, summary).filter(|_| !quiet || is_failure).into_iter().for_each(&say);
             })];
             observers.extend(options.on_alert.map(|command| alert_hook(command, sender.clone())));
+            observers.extend(metrics);
             Ledger::new(recorder, observers)
         })?;
         Ok(Self { watcher, voice, folder, quiet })
@@ -88,6 +90,17 @@ fn speak(speeches: &mpsc::Receiver<Speech>) {
             Speech::Flush(done) => _ = done.send(()),
         }
     }
+}
+
+fn serve_metrics(address: String, voice: mpsc::SyncSender<Speech>, quiet: bool) -> Option<Observer> {
+    crate::metrics::serve(address.clone(), move |bound| {
+        let text = match bound {
+            Ok(_) if quiet => return,
+            Ok(bound) => format!("metrics are at http://{bound}/metrics"),
+            Err(error) => format!("warning: cannot serve metrics at {address}: {error}; the job goes on"),
+        };
+        let _ = voice.try_send(Speech::Say(message::Message::new(text).render(PREFIX)));
+    })
 }
 
 /// The hook is never waited for: the supervisor reaps it like any orphan, and it may outlive the job.

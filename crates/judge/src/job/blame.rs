@@ -2,6 +2,7 @@
 
 use super::Node;
 use crate::Outcome;
+use crate::rescue::Rescue;
 use crate::timeline::Mark;
 use serde::Serialize;
 
@@ -55,9 +56,12 @@ fn failure(index: usize, node: &Node, by_steps: bool) -> Option<Failure> {
     let (summary, timeline) = (&node.run.summary, &node.run.timeline);
     let end = summary.duration_s;
     // An error that the job went on from is not what ended it.
-    let fatal = |t: f64| end - t < AFTERMATH_S && summary.pace.steps_between(t, end) < 64.0;
+    let restart = summary.rescue.iter().rfind(|entry| entry.what == Rescue::Restarted).map_or(0.0, |entry| entry.at_s);
+    let fatal = |t: f64| t >= restart && end - t < AFTERMATH_S && summary.pace.steps_between(t, end) < 64.0;
     let mut marks = timeline.marks.iter().filter(|(t, _)| fatal(*t));
+    let crashed = |pid| timeline.marks.iter().any(|(_, mark)| *mark == Mark::Crash(pid));
     let error = marks.find_map(|(t, mark)| match mark {
+        Mark::Raised(raised) if crashed(raised.pid) => Some((Sign::Memory, Some(raised.pid), *t)),
         Mark::Crash(pid) => Some((Sign::Memory, Some(*pid), *t)),
         Mark::Raised(raised) => Some((if raised.lost_peer { Sign::LostPeer } else { Sign::Own }, Some(raised.pid), *t)),
         _ => None,
@@ -114,6 +118,7 @@ fn earliest(failures: &[Failure], nodes: &[Node]) -> Option<Failure> {
     // A scheduler's signal, or a cut in power, ends every node alike, and none is to blame.
     let ending = |it: &Failure| (it.sign, it.pid, nodes[it.node].run.summary.end);
     let alike = failures.len() == nodes.len() && failures.iter().all(|it| ending(it) == ending(first));
-    let from_outside = first.sign != Sign::Memory && first.pid.is_none() && nodes[first.node].outcome != Outcome::Failed;
+    let from_outside =
+        first.sign != Sign::Memory && first.pid.is_none() && nodes[first.node].outcome != Outcome::Failed;
     (!(alike && from_outside)).then_some(*first)
 }

@@ -7,6 +7,7 @@ pub use blame::{FirstFailure, Role};
 
 use crate::event::HOST;
 use crate::finding::{Alert, Cause};
+use crate::rescue::{Entry, Rescue};
 use crate::summary::Pool;
 use crate::timeline::Timeline;
 use crate::{Event, Outcome, Summary};
@@ -183,7 +184,10 @@ fn gather(summary: &mut Summary, nodes: &[Node], focus: usize) {
 fn request(run: &Run) -> Option<u64> {
     let Run { summary, timeline } = run;
     let leaked = crate::check::leak(run, HOST).is_some();
-    let healthy = summary.outcome == Outcome::Completed && summary.restarts == 0 && summary.last_kill.is_none();
+    let healthy = summary.outcome == Outcome::Completed && summary.last_kill.is_none();
+    // A peak that rescue held down is not what the job needs.
+    let helped = |entry: &Entry| matches!(entry.what, Rescue::Relieved { .. } | Rescue::Restarted);
+    let healthy = healthy && !summary.rescue.iter().any(helped);
     let wanted = (timeline.job_peak(summary).filter(|_| healthy && !leaked)?.bytes as f64 * REQUEST_MARGIN) as u64;
     // People ask for round figures.
     let unit = match wanted >> 30 {

@@ -7,12 +7,15 @@ pub use share::{Growth, JobPeak, job_bytes};
 pub use track::{Absorb, Track};
 
 use crate::Summary;
+use crate::devices::DeviceError;
 use crate::event::{Event, Fact, HOST, Raised, Sample};
 use crate::evidence::Snapshot;
+use crate::peaks::Peak;
 use share::Share;
 use std::collections::BTreeMap;
 
 const MOST_MARKS: usize = 2000;
+const MOST_PHASES: usize = 48;
 const MOST_RANK_POINTS: usize = 128;
 
 /// A pool's use over a stretch of time. The kinds of page are those of its highest sample.
@@ -72,6 +75,8 @@ pub enum Mark {
     /// A process ended on an error that stands for a lack of memory.
     Crash(u32),
     Raised(Raised),
+    /// A device refused an allocation, which the process may yet survive.
+    Refused(String),
 }
 
 #[derive(Clone, Debug)]
@@ -85,9 +90,13 @@ pub struct Timeline {
     pub process_peaks: BTreeMap<u32, u64>,
     /// What each rank's processes hold of their own.
     pub ranks: BTreeMap<u32, Track<u64>>,
+    /// The peaks that a callback measured between steps, by pool and phase.
+    pub step_peaks: BTreeMap<(String, String), Track<u64>>,
     pub marks: Vec<(f64, Mark)>,
     pub first_step_s: Option<f64>,
     share: Share,
+    /// The number of each process's latest device error.
+    device_errors: BTreeMap<u32, u64>,
 }
 
 impl Timeline {
@@ -101,9 +110,11 @@ impl Timeline {
             latest_snapshot: Snapshot::default(),
             process_peaks: BTreeMap::new(),
             ranks: BTreeMap::new(),
+            step_peaks: BTreeMap::new(),
             marks: Vec::new(),
             first_step_s: None,
             share: Share::default(),
+            device_errors: BTreeMap::new(),
         }
     }
 
@@ -134,7 +145,26 @@ impl Timeline {
             Fact::OomKill(kill) if kill.of_job => self.mark(t, Mark::Kill(kill.pid)),
             Fact::Crash(crash) => self.mark(t, Mark::Crash(crash.pid)),
             Fact::Raised(raised) => self.mark(t, Mark::Raised(*raised)),
+            Fact::DeviceError(error) => self.device_error(t, error),
+            Fact::Peaks(peaks) => peaks.iter().for_each(|peak| self.step_peak(t, peak)),
             _ => {}
+        }
+    }
+
+    fn device_error(&mut self, t: f64, error: &DeviceError) {
+        // An error is recorded again as more is learnt of it.
+        let is_new = self.device_errors.insert(error.pid, error.number) != Some(error.number);
+        if error.fatal && !self.marks.iter().any(|(_, mark)| *mark == Mark::Crash(error.pid)) {
+            self.mark(t, Mark::Crash(error.pid));
+        } else if is_new && !error.probing {
+            self.mark(t, Mark::Refused(error.pool.clone()));
+        }
+    }
+
+    fn step_peak(&mut self, t: f64, peak: &Peak) {
+        let key = (peak.pool.clone(), peak.phase.clone());
+        if self.step_peaks.len() < MOST_PHASES || self.step_peaks.contains_key(&key) {
+            self.step_peaks.entry(key).or_insert_with(|| Track::new(self.most / 128)).push(t, peak.peak_bytes);
         }
     }
 

@@ -67,7 +67,10 @@ pub enum Growth {
     TooShort,
     None,
     /// The floor rose by this much, over this span.
-    Steady { bytes: u64, span_s: f64 },
+    Steady {
+        bytes: u64,
+        span_s: f64,
+    },
 }
 
 impl Timeline {

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 
 /// Points shared among the pools beside the host, which keeps all of its own.
 const OTHER_POOLS_POINTS: usize = 32_000;
+const TRAINING: &str = "train";
 const MOST_POOLS: usize = 34;
 const MOST_GROUPS: usize = 5;
 const MOST_FORECASTS: usize = 50;
@@ -23,6 +24,7 @@ enum Shape {
     /// Stacked on the bands before it.
     Band,
     Line,
+    Dots,
 }
 
 #[derive(Serialize)]
@@ -59,7 +61,10 @@ impl Chart {
     }
 
     /// Adds the points' times, and gives a maker of series over them.
-    fn over<'a, P>(&mut self, points: &'a [(f64, P)]) -> impl Fn(&str, Shape, &dyn Fn(&P) -> u64) -> Series + use<'a, P> {
+    fn over<'a, P>(
+        &mut self,
+        points: &'a [(f64, P)],
+    ) -> impl Fn(&str, Shape, &dyn Fn(&P) -> u64) -> Series + use<'a, P> {
         self.times.push(points.iter().map(|point| rounded(point.0)).collect());
         let (times, unit) = (self.times.len() - 1, self.unit);
         move |name, shape, value| {
@@ -79,7 +84,22 @@ pub fn charts(run: &Run) -> Vec<Chart> {
     let mut pools: Vec<_> = run.summary.pools.iter().filter(worth_drawing).take(MOST_POOLS).collect();
     pools.sort_by_key(|pool| run.summary.causes.first().is_none_or(|cause| cause.pool != pool.name));
     let most = OTHER_POOLS_POINTS / pools.len().saturating_sub(1).max(1);
-    pools.iter().filter_map(|pool| pool_chart(run, pool, most)).collect()
+    pools.iter().flat_map(|pool| [pool_chart(run, pool, most), step_chart(run, pool)]).flatten().collect()
+}
+
+/// Adds a pool's per-step peaks, a series for each phase.
+fn add_phases(chart: &mut Chart, run: &Run, pool: &Pool, wanted: fn(&str) -> bool) {
+    for ((_, phase), track) in run.timeline.step_peaks.iter().filter(|(key, _)| key.0 == pool.name && wanted(&key.1)) {
+        let series = chart.over(track.points())(&format!("peak in {phase}"), Shape::Dots, &|bytes| *bytes);
+        // Training has the most points, and so the smallest symbol, which is the first.
+        chart.series.insert(if phase == TRAINING { 0 } else { chart.series.len() }, series);
+    }
+}
+
+fn step_chart(run: &Run, pool: &Pool) -> Option<Chart> {
+    let mut chart = Chart::new(format!("Per-step peaks of {}", pool_name(&pool.name)), run, pool);
+    add_phases(&mut chart, run, pool, |_| true);
+    Some(chart).filter(|chart| !chart.series.is_empty())
 }
 
 fn pool_chart(run: &Run, pool: &Pool, most: usize) -> Option<Chart> {
@@ -88,6 +108,7 @@ fn pool_chart(run: &Run, pool: &Pool, most: usize) -> Option<Chart> {
     let mut chart = Chart::new(pool_name(&pool.name), run, pool);
     let series = chart.over(levels.points());
     chart.series.push(series("peak", Shape::Line, &|level| level.peak));
+    add_phases(&mut chart, run, pool, |phase| phase != TRAINING);
     if pool.name == HOST {
         let by_process = by_process(&mut chart, run);
         let private = |level: &Level| level.peak.saturating_sub(level.shared).saturating_sub(level.swap);

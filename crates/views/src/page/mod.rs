@@ -6,7 +6,7 @@ mod tiles;
 use crate::job::{self, outcome_name};
 use crate::message::{self, pool_name};
 use crate::moments::{Moment, moments};
-use crate::text;
+use crate::{rescue, text};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use memwarden_judge::Outcome;
 use memwarden_judge::event::HOST;
@@ -50,6 +50,7 @@ pub fn page(job: &Job) -> String {
                     p.brand { b { "memwarden" } span.badge.(tone) { (outcome_name(summary.outcome)) } }
                     h1 { (headline) }
                     p.faint { code { (printable(&job::command(summary))) } " on " (printable(&summary.node)) }
+                    @if let Some(totals) = rescue::totals(summary) { p { (sentence(&totals)) "." } }
                     @for guess in text::inference(&run.summary).iter() { p { (sentence(guess)) "." } }
                     @for (label, detail) in job::surroundings(job) { p { b { (sentence(label)) ": " } (printable(&detail)) } }
                 }
@@ -100,7 +101,20 @@ fn data(run: &Run, charts: &[charts::Chart], moments: &[Moment]) -> String {
 /// Capitalises our own opening words, and leaves a name as it is spelled.
 fn sentence(text: &str) -> String {
     let text = printable(text);
-    let ours = ["the ", "rank ", "on ", "use ", "next ", "that ", "headroom ", "note", "effect", "likely ", "earlier"];
+    let ours = [
+        "the ",
+        "rank ",
+        "on ",
+        "use ",
+        "next ",
+        "that ",
+        "headroom ",
+        "note",
+        "effect",
+        "likely ",
+        "earlier",
+        "rescue ",
+    ];
     match ours.iter().any(|word| text.starts_with(word)) {
         true => text[..1].to_uppercase() + &text[1..],
         false => text,

@@ -31,7 +31,8 @@ impl Tile {
             format!("{:.0},{:.0} ", 200.0 * t / span_s, 60.0 - 58.0 * bytes as f64 / top.max(1) as f64)
         };
         let line: String = self.points.iter().map(place).collect();
-        let feet: String = [self.points.last(), self.points.first()].iter().flatten().map(|it| place(&(it.0, 0))).collect();
+        let feet: String =
+            [self.points.last(), self.points.first()].iter().flatten().map(|it| place(&(it.0, 0))).collect();
         html! {
             li.singled[self.singled_out] {
                 div { b { (printable(&self.title)) } span { (format_size(self.peak())) } }
@@ -89,7 +90,8 @@ pub fn by_rank(job: &Job) -> Markup {
                 it if it == first => format!("{}: failed first", node.node),
                 _ => node.node.clone(),
             };
-            let (points, singled_out) = (track.thinned(POINTS).points().to_vec(), [first, suspect].contains(&Some(rank)));
+            let (points, singled_out) =
+                (track.thinned(POINTS).points().to_vec(), [first, suspect].contains(&Some(rank)));
             Tile { title: format!("rank {rank}"), caption, singled_out, duration_s: node.duration_s, points }
         })
     });

@@ -80,7 +80,8 @@ impl Job {
         };
         let rank = role.rank.or_else(|| launcher_rank(pid)).or(parent.and_then(|parent| parent.rank));
         let world_size = rank.and_then(|_| world_size(pid)).or(parent.and_then(|parent| parent.world_size));
-        let info = ProcessInfo { pid, parent: stat.parent, name, rank, world_size, forked: stat.forked, worker: role.worker };
+        let info =
+            ProcessInfo { pid, parent: stat.parent, name, rank, world_size, forked: stat.forked, worker: role.worker };
         ledger.publish(t, Fact::Process(info));
     }
 

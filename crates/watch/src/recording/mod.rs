@@ -8,7 +8,7 @@ mod write;
 pub use load::Recordings;
 pub use read::{Reader, files_in, summarise};
 pub use secrets::masked;
-pub use write::Recorder;
+pub use write::{Recorder, new_name};
 
 use std::path::PathBuf;
 

@@ -19,9 +19,7 @@ pub struct Recorder {
 impl Recorder {
     /// Starts a new file in `folder`, or in a new default folder. Names sort by time.
     pub fn create(folder: Option<&Path>, node: &str) -> Result<Self, Error> {
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");
-        let node = node.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
-        let name = format!("{time}-{node}-{}", std::process::id());
+        let name = new_name(node);
         let folder = folder.map_or_else(|| default_home().join(&name), Path::to_owned);
         let path = folder.join(format!("{name}.{EXTENSION}"));
         let (mut builder, mut options) = (DirBuilder::new(), File::options());
@@ -55,4 +53,11 @@ impl Recorder {
         self.torn = written.is_err();
         written.map_err(|reason| Error::Unwritable { path: self.path.clone(), reason })
     }
+}
+
+/// A name that sorts by time, and that no other process makes.
+pub fn new_name(node: &str) -> String {
+    let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");
+    let node = node.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+    format!("{time}-{node}-{}", std::process::id())
 }

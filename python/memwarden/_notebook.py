@@ -1,0 +1,78 @@
+"""`%load_ext memwarden`: watch this kernel, and show reports with `%memwarden`."""
+
+import atexit
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from memwarden import _native, _watch
+
+THRESHOLD = 0.9
+
+
+@dataclass(repr=False)
+class Report:
+    text: str
+    html: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+class Kernel:
+    """The watcher writes to descriptor 2, which a Jupyter kernel passes on to the running cell."""
+
+    def __init__(self) -> None:
+        self.folder = os.path.abspath(os.environ.get("MEMWARDEN_OUT") or _native.new_recording_folder())
+        limit = os.environ.get("MEMWARDEN_LIMIT") or None
+        # Under the same name, a trainer's callback in this kernel reports its steps here.
+        self._watcher = _native.NodeWatcher(_watch._job(), ["notebook"], THRESHOLD, limit, self.folder)
+        self._pid = os.getpid()
+
+    def stop(self) -> None:
+        _watch._finish(self._watcher, self._pid, True)
+
+
+_kernel: Kernel | None = None
+
+
+def _magic(own_folder: str | None) -> Callable[[str], Report]:
+    def memwarden(line: str) -> Report:
+        """Show the memory report of this kernel so far, or of other recordings: %memwarden [DIR ...]"""
+        refuse = import_module("IPython.core.error").UsageError
+        try:
+            folders = [os.path.expanduser(word) for word in shlex.split(line, posix=os.name == "posix")]
+            if not folders and own_folder is None:
+                raise refuse("this kernel is not watched; name a recording: %memwarden DIR")
+            return Report(*_native.render_report(folders or [str(own_folder)]))
+        except ValueError as error:
+            raise refuse(str(error)) from None
+
+    return memwarden
+
+
+def load_ipython_extension(shell: Any) -> None:
+    global _kernel
+    if sys.platform != "linux":
+        print("memwarden: kernels are watched only on Linux; `%memwarden DIR` shows a recording")
+    elif _kernel is None and not _watch.is_disabled():
+        _kernel = Kernel()
+        atexit.register(_kernel.stop)
+        print("memwarden: watching this kernel. `%memwarden` shows the report; if the kernel dies, run")
+        print(f"  memwarden report {shlex.quote(_kernel.folder)}")
+    shell.register_magic_function(_magic(_kernel.folder if _kernel else None), "line", "memwarden")
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    global _kernel
+    if _kernel is not None:
+        atexit.unregister(_kernel.stop)
+        _kernel.stop()
+        _kernel = None
