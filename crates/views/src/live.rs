@@ -115,7 +115,7 @@ fn gauge(screen: &mut Screen, run: &Run, pool: &Pool) {
     let share = used as f64 / pool.limit_bytes.max(1) as f64;
     let when = if running { "" } else { "peak " };
     let figures = format!("{when}{} of {} {:3.0}%", format_size(used), format_size(pool.limit_bytes), 100.0 * share);
-    let cells = screen.width.saturating_sub(48).min(50);
+    let cells = screen.width.saturating_sub(40).min(50);
     let full = ((share * cells as f64).round() as usize).min(cells);
     let bar = if cells < 8 { String::new() } else { format!("{}{} ", "█".repeat(full), "░".repeat(cells - full)) };
     let left = time_left(&run.summary, &pool.name).filter(|_| running);

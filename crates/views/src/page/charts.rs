@@ -152,7 +152,13 @@ fn by_process(chart: &mut Chart, Run { summary, timeline }: &Run) -> Vec<Series>
         }
         totals
     };
-    let points: Vec<_> = timeline.snapshots.points().iter().map(|(t, it)| (*t, (it, totals(it)))).collect();
+    let mut points: Vec<_> = timeline.snapshots.points().iter().map(|(t, it)| (*t, (it, totals(it)))).collect();
+    // The last snapshot speaks for as long as the pool stayed that full.
+    if let Some(((t, last), host)) = points.last().zip(timeline.pools.get(HOST)) {
+        let later = host.levels.points().iter().filter(|(at, _)| at > t);
+        let held = later.take_while(|(_, level)| level.peak >= last.0.used - last.0.used / 20).last();
+        points.extend(held.map(|(at, _)| (*at, last.clone())));
+    }
     let mut peaks = BTreeMap::new();
     for (key, &bytes) in points.iter().flat_map(|point| &point.1.1) {
         peaks.entry(*key).and_modify(|peak: &mut u64| *peak = bytes.max(*peak)).or_insert(bytes);

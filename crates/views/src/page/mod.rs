@@ -4,7 +4,7 @@ mod charts;
 mod tiles;
 
 use crate::job::{self, outcome_name};
-use crate::message::{self, pool_name};
+use crate::message;
 use crate::moments::{Moment, moments};
 use crate::{rescue, text};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -223,14 +223,14 @@ fn tables(job: &Job) -> Markup {
         section {
             h2 { "Pools" @if job.nodes.len() > 1 { ", each on its fullest node" } }
             table {
-                tr { th { "Pool" } th.number { "Peak" } th.number { "Limit" } th.number { "Headroom" } th { "Limit from" } }
+                tr { th { "Pool" } th.number { "Peak" } th.number { "Limit" } th.number { "Headroom" } th.aside { "Limit from" } }
                 @for pool in job.summary.pools.iter().take(MOST_PROCESSES) {
                     tr {
-                        td { (printable(&pool_name(&pool.name))) }
+                        td.name { (printable(&pool.name)) }
                         td.number { (format_size(pool.peak_bytes)) }
                         td.number { (format_size(pool.limit_bytes)) }
                         td.number { (format_size(pool.limit_bytes.saturating_sub(pool.peak_bytes))) }
-                        td {
+                        td.aside {
                             (printable(&pool.limit_source))
                             @if pool.swap_bytes > 0 { "; " (format_size(pool.swap_bytes)) " of swap moves the kill beyond it" }
                         }
@@ -242,7 +242,7 @@ fn tables(job: &Job) -> Markup {
             details open[processes.len() <= 10] {
                 summary { h2 { "Processes" } @if processes.len() > MOST_PROCESSES { " (the largest " (MOST_PROCESSES) ")" } }
                 table {
-                    tr { th { "Process" } th.number { "Most private memory seen" } }
+                    tr { th { "Process" } th.number { "Private peak" } }
                     @for (pid, &bytes) in processes.into_iter().take(MOST_PROCESSES) {
                         @let name = summary.processes.get(pid).map_or_else(|| format!("pid {pid}"), |info| info.label());
                         tr { td { (printable(&name)) } td.number { (format_size(bytes)) } }

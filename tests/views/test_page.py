@@ -1,0 +1,126 @@
+"""The page, in a real Chromium."""
+
+import os
+import shutil
+
+import pytest
+from recordings import GIB, MIB, Recording, hostile, lost_peaks, memwarden, month
+
+playwright = pytest.importorskip("playwright.sync_api")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens a recording's page. The test fails if a page asks for anything else, or logs anything."""
+    file, complaints = tmp_path / "report.html", []
+
+    def open_page(folder, **options):
+        memwarden("report", folder, "--html", file, check=True)
+        page = browser.new_page(offline=True, **options)
+        page.on("request", lambda request: request.url == file.as_uri() or complaints.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.goto(file.as_uri())
+        return page
+
+    yield open_page
+    for context in browser.contexts:
+        context.close()
+    assert complaints == []
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def test_a_real_leak_in_a_file_with_a_hostile_name(opened, watched, script):
+    source = """
+        import time
+        kept = {"<b>": []}
+        while True:
+            kept["<b>"].append(b"x" * (2 << 20))  # <img src=x>
+            time.sleep(0.05)
+    """
+    done = watched(script(source, os.fsdecode(b"<i>\"\n\x1b[2J\xff.py")), limit="260M")
+    page = opened(done.out)
+    assert page.inner_text("h1").startswith("The kernel killed the job for lack of memory")
+    assert "kept" in page.inner_text(".cause") and "Fix:" in page.inner_text(".cause")
+    assert '<i>"\\n\\u{1b}[2J\ufffd.py' in page.inner_text(".legend")
+    assert page.locator("img, i").count() == 0
+    assert page.locator(".plot .forecast").count() > 0
+    assert "\x1b" not in done.stderr + memwarden("report", done.out).stdout
+
+
+def test_hover_zoom_and_views(opened, tmp_path):
+    recording = Recording(ranks=[0, 1]).work(100, lambda t: 3 * GIB if t == 50 else GIB)
+    recording.add(peaks=[{"phase": "eval", "pool": "host", "peak_bytes": 2 * GIB}])
+    recording.add(rescue={"kind": "saved", "seconds": 1}).add(rescue={"kind": "restarted"})
+    page = opened(recording.end().save(tmp_path / "rec"))
+    plot = page.locator(".plot").first
+    assert {"saved", "restart", "40 s"} <= set(plot.locator("text").all_text_contents())
+    assert page.locator(".tiles b").all_inner_texts() == ["rank 0", "rank 1"]
+    assert "peak in eval" in page.locator(".legend").last.inner_text()
+
+    box = plot.bounding_box()
+    middle, y = box["x"] + 62 + (box["width"] - 72) / 2, box["y"] + 100
+    page.mouse.move(middle, y)
+    assert page.inner_text(".tip").startswith("50 s, step ") and "peak: 3.00 GiB" in page.inner_text(".tip")
+    page.mouse.move(middle - 40, y)
+    page.mouse.down()
+    page.mouse.move(middle + 40, y)
+    page.mouse.up()
+    assert "48 s" in plot.text_content() and "40 s" not in plot.text_content()
+    press(page, "Step")
+    assert "480" in plot.locator("text").all_text_contents()
+    press(page, "All")
+    assert "800" in plot.locator("text").all_text_contents()
+    press(page, "Kind of page")
+    assert "private and kernel" in page.inner_text(".legend")
+
+
+def test_hostile_text_on_a_dark_phone(opened, tmp_path):
+    hostile().save(tmp_path / "rec")
+    Recording("other", ranks=[2]).work(20).raises(lost_peer=True).save(tmp_path / "rec")
+    page = opened(tmp_path / "rec", viewport={"width": 360, "height": 700}, color_scheme="dark")
+    for part in ("h1", ".cause pre", ".story", ".legend", ".tiles"):
+        assert "</script><img src=x" in page.inner_text(part)
+    assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
+    assert not {"\x1b", "\u202e"} & set(page.content())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 22, 27)"
+
+
+def test_a_healthy_job_gets_its_request_even_without_scripts(opened, tmp_path):
+    page = opened(Recording().work(60, lambda t: 1600 * MIB).end().save(tmp_path / "rec"), java_script_enabled=False)
+    assert all(part in page.inner_text(".advice") for part in ("--mem=2G", "memory: 2Gi", "2.44 GiB, 61%"))
+
+
+def test_recordings_with_next_to_nothing_or_nonsense(opened, tmp_path):
+    assert "not known" in opened(Recording().save(tmp_path / "empty")).inner_text("h1")
+    most = 2**64 - 1
+    absurd = Recording(limit=0).work(3, lambda t: most).add(1, sample={"pool": "host", "peak": most, "cache": most})
+    assert opened(absurd.add(progress={"step": most}).end().save(tmp_path / "absurd")).locator(".plot").count() == 1
+    assert memwarden("watch", tmp_path / "absurd").returncode == 0
+
+
+def test_a_month_keeps_every_peak_in_a_small_page(opened, tmp_path):
+    recording, spikes = month(devices=1)
+    page = opened(recording.end().save(tmp_path / "rec"))
+    html = (tmp_path / "report.html").read_text()
+    assert len(html.encode()) < 5_000_000
+    assert len(spikes) > 50 and lost_peaks(html, spikes) == []
+    assert page.evaluate("document.querySelector('.line').points.length") < 1500
+
+
+def test_a_page_never_replaces_a_recording(tmp_path):
+    file = Recording().end().save(tmp_path) / "0.jsonl"
+    assert "it is a recording" in memwarden("report", tmp_path, "--html", file).stderr
+    assert "cannot write" in memwarden("report", tmp_path, "--html", tmp_path / "no" / "page.html").stderr
