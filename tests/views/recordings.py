@@ -116,4 +116,6 @@ def lost_peaks(page, spikes):
     line = next(series for series in chart["series"] if series["name"] == "peak")
     drawn = {(round(t), value) for t, value in zip(chart["times"][line["times"]], line["values"], strict=True)}
     near = (-1, 0, 1)
-    return [(t, size) for t, size in spikes if all((round(t) + d, -(-size // chart["unit"])) not in drawn for d in near)]
+    return [
+        (t, size) for t, size in spikes if all((round(t) + d, -(-size // chart["unit"])) not in drawn for d in near)
+    ]

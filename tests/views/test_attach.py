@@ -12,7 +12,7 @@ def test_a_leak_is_forecast_against_the_jobs_own_limit(tmp_path, script, capped,
         kept = []
         while True:
             kept.append(b"x" * (2 << 20))
-            time.sleep(0.06)
+            time.sleep(0.1)
     """
     job = background(*capped("260M"), *script(source))
     job.stdout.readline()

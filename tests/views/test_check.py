@@ -60,7 +60,9 @@ def test_a_real_leak_far_from_the_limit(watched, script, most, status):
 
 def test_completions_and_help():
     script = memwarden("completions", "bash").stdout
-    complete = 'COMP_WORDS=(memwarden check --no); COMP_CWORD=2; _memwarden memwarden --no check; echo "${COMPREPLY[@]}"'
+    complete = (
+        'COMP_WORDS=(memwarden check --no); COMP_CWORD=2; _memwarden memwarden --no check; echo "${COMPREPLY[@]}"'
+    )
     assert subprocess.check_output(["bash"], input=f"{script}\n{complete}", text=True) == "--no-leak\n"
     assert all("baseline" in memwarden("completions", shell).stdout for shell in ("zsh", "fish"))
     assert all("Examples:" in memwarden(it, "--help").stdout for it in ("run", "report", "watch", "check", "attach"))

@@ -1,12 +1,15 @@
 """The live view, in a real terminal: a tmux server of the test's own."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 
 import pytest
 from recordings import hostile, memwarden
+
+COLOUR = r"\x1b\[(3[0-8]|9[0-7])"
 
 
 @pytest.fixture
@@ -37,7 +40,7 @@ def test_it_follows_a_job_through_a_resize_to_its_end(tmux, tmp_path, background
     until(lambda: all(part in screen() for part in ("still running", "of 200 MiB", "job.py (pid")))
     (tmp_path / "grow").touch()
     until(lambda: "time left: about" in screen())
-    assert "\x1b[3" in screen("-e")
+    assert re.search(COLOUR, screen("-e"))
 
     tmux("resize-window", "-x", 28, "-y", 10)
     until(lambda: screen().splitlines()[-1].startswith("q quit") and screen().startswith("the job is still running\n"))
@@ -59,7 +62,7 @@ def test_a_finished_hostile_recording_without_colour(tmux, tmp_path, until):
     assert screen().startswith("the kernel killed the job")
     assert "\\u{1b}]0;title" in screen()
     assert tmux("display-message", "-p", "#{pane_title}") != "title\n"
-    assert "\x1b[3" not in screen("-e")
+    assert not re.search(COLOUR, screen("-e"))
     tmux("send-keys", "C-c")
     until(lambda: "status 0" in screen())
     for command in ("watch", "report", "check"):

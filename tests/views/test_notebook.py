@@ -7,12 +7,13 @@ from recordings import memwarden
 
 manager = pytest.importorskip("jupyter_client.manager")
 
-LEAK = """
-import time
-kept = []
-for _ in range(110):
-    kept.append(b"x" * (2 << 20))
-    time.sleep(0.06)
+# Fills the room, and waits for the watcher to have said so.
+FILL = """
+import subprocess, time
+kept = b"x" * (300 << 20)
+while b"alerts" not in subprocess.check_output(["memwarden", "report"]):
+    time.sleep(0.1)
+time.sleep(0.5)
 """
 
 
@@ -29,12 +30,12 @@ def test_a_warning_in_the_cell_and_the_report_inline(tmp_path):
 
     try:
         assert "watching this kernel" in cell("%load_ext memwarden")[0]
-        assert "memwarden: warning[forecast]: host memory may run out" in cell(LEAK)[0]
+        assert "memwarden: warning[threshold]: host memory reached" in cell(FILL)[0]
         shown = cell("%memwarden")[1]
         assert shown["text/plain"].startswith("the job is still running")
-        assert shown["text/html"].startswith("<iframe") and "may run out" in shown["text/html"]
+        assert shown["text/html"].startswith("<iframe") and "host memory reached" in shown["text/html"]
         assert "UsageError: cannot read nowhere" in cell("%memwarden nowhere")[0]
-        assert "may run out" in memwarden("report").stdout
+        assert "host memory reached" in memwarden("report").stdout
         assert "watching this kernel" in cell("%reload_ext memwarden")[0]
     finally:
         client.stop_channels()

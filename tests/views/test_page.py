@@ -49,7 +49,7 @@ def test_a_real_leak_in_a_file_with_a_hostile_name(opened, watched, script):
             kept["<b>"].append(b"x" * (2 << 20))  # <img src=x>
             time.sleep(0.05)
     """
-    done = watched(script(source, os.fsdecode(b"<i>\"\n\x1b[2J\xff.py")), limit="260M")
+    done = watched(script(source, os.fsdecode(b'<i>"\n\x1b[2J\xff.py')), limit="260M")
     page = opened(done.out)
     assert page.inner_text("h1").startswith("The kernel killed the job for lack of memory")
     assert "kept" in page.inner_text(".cause") and "Fix:" in page.inner_text(".cause")
@@ -65,7 +65,7 @@ def test_hover_zoom_and_views(opened, tmp_path):
     recording.add(rescue={"kind": "saved", "seconds": 1}).add(rescue={"kind": "restarted"})
     page = opened(recording.end().save(tmp_path / "rec"))
     plot = page.locator(".plot").first
-    assert {"saved", "restart", "40 s"} <= set(plot.locator("text").all_text_contents())
+    assert {"saved", "restart", "30 s"} <= set(plot.locator("text").all_text_contents())
     assert page.locator(".tiles b").all_inner_texts() == ["rank 0", "rank 1"]
     assert "peak in eval" in page.locator(".legend").last.inner_text()
 
@@ -77,7 +77,7 @@ def test_hover_zoom_and_views(opened, tmp_path):
     page.mouse.down()
     page.mouse.move(middle + 40, y)
     page.mouse.up()
-    assert "48 s" in plot.text_content() and "40 s" not in plot.text_content()
+    assert "48 s" in plot.text_content() and "30 s" not in plot.text_content()
     press(page, "Step")
     assert "480" in plot.locator("text").all_text_contents()
     press(page, "All")

@@ -18,6 +18,9 @@ const MOST_POOLS: usize = 34;
 const MOST_GROUPS: usize = 5;
 const MOST_FORECASTS: usize = 50;
 
+/// Picks one figure from a point.
+type Bytes<'a, P> = dyn Fn(&P) -> u64 + 'a;
+
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Shape {
@@ -61,10 +64,7 @@ impl Chart {
     }
 
     /// Adds the points' times, and gives a maker of series over them.
-    fn over<'a, P>(
-        &mut self,
-        points: &'a [(f64, P)],
-    ) -> impl Fn(&str, Shape, &dyn Fn(&P) -> u64) -> Series + use<'a, P> {
+    fn over<'a, P>(&mut self, points: &'a [(f64, P)]) -> impl Fn(&str, Shape, &Bytes<P>) -> Series + use<'a, P> {
         self.times.push(points.iter().map(|point| rounded(point.0)).collect());
         let (times, unit) = (self.times.len() - 1, self.unit);
         move |name, shape, value| {

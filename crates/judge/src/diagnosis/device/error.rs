@@ -169,7 +169,12 @@ impl Case<'_> {
         let other = error.allocated_bytes.saturating_sub(roles.total());
         let census = self.evidence.device_censuses(&error.pool, error.pid).pop().filter(|_| error.roles.is_some());
         let named = census.map(|census| holders(census, (0.05 * other as f64).max(1.0))).unwrap_or_default();
-        let named: Vec<_> = named.iter().filter(|it| it.gained <= 1.05 * other as f64).take(3).map(|it| format!("`{}` {}", it.path, size(it.gained))).collect();
+        let named: Vec<_> = named
+            .iter()
+            .filter(|it| it.gained <= 1.05 * other as f64)
+            .take(3)
+            .map(|it| format!("`{}` {}", it.path, size(it.gained)))
+            .collect();
         let part = |name: &str, bytes: u64| (bytes > 0).then(|| format!("{name} {}", size(bytes as f64)));
         let tensors = part(if error.roles.is_some() { "other live tensors" } else { "live tensors" }, other);
         let own = [error.allocated_bytes, error.cached_bytes, scene.siblings as u64];
