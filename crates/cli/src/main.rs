@@ -63,7 +63,7 @@ fn main() -> ExitCode {
         run::witness::serve();
         return ExitCode::SUCCESS;
     }
-    let result = match Cli::parse().command {
+    let result = match parse_arguments().command {
         Command::Run(options) => Ok(run::run(&options)),
         Command::Report(options) => report::show(&options),
         Command::Attach(options) => attach::run(&options),
@@ -82,6 +82,14 @@ fn main() -> ExitCode {
         complain("error", &format!("{error:#}"));
         ExitCode::from(2)
     })
+}
+
+/// An empty `MEMWARDEN_*` variable, as a job template leaves one, counts as unset.
+fn parse_arguments() -> Cli {
+    let is_unset = |arg: &clap::Arg| arg.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    let forget = |arg: clap::Arg| if is_unset(&arg) { arg.env(None) } else { arg };
+    let matches = <Cli as clap::CommandFactory>::command().mut_subcommands(|it| it.mut_args(forget)).get_matches();
+    <Cli as clap::FromArgMatches>::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
 /// Writes one line to standard error, which may be closed or full.

@@ -117,6 +117,9 @@ pub struct Node {
     pub items: u64,
     /// The class of what the name refers to.
     pub class: String,
+    /// That object's identity, by which it is known again when a later census reaches it by another path.
+    #[serde(skip_serializing_if = "is_default")]
+    pub address: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub tensors: u64,
     /// Autograd nodes behind its tensors, and the part of `bytes` that they keep alive.

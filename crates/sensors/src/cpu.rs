@@ -45,17 +45,18 @@ mod system {
 
 #[cfg(not(target_os = "linux"))]
 mod system {
-    pub struct CpuMeter(sysinfo::System);
+    pub struct CpuMeter(Option<sysinfo::System>);
 
     impl CpuMeter {
         pub fn start() -> Self {
-            Self(sysinfo::System::new())
+            Self(sysinfo::System::new().ok())
         }
 
         /// The share in use since the last call.
         pub fn percent(&mut self) -> Option<f64> {
-            self.0.refresh_cpu_usage();
-            Some(f64::from(self.0.global_cpu_usage())).filter(|percent| percent.is_finite())
+            let system = self.0.as_mut()?;
+            system.refresh_cpu_usage();
+            Some(f64::from(system.global_cpu_usage())).filter(|percent| percent.is_finite())
         }
     }
 }

@@ -9,7 +9,7 @@ pub struct Host {
 
 impl Host {
     pub fn open() -> Result<Self> {
-        Ok(Self { system: System::new() })
+        Ok(Self { system: System::new().map_err(|_| no_figures())? })
     }
 
     /// Why a limit may have been missed.
@@ -21,7 +21,7 @@ impl Host {
         self.system.refresh_memory();
         let total = self.system.total_memory();
         if total == 0 {
-            return Err(Error::Malformed { path: "the system's memory figures".into(), expected: "a total" });
+            return Err(no_figures());
         }
         Ok(Reading {
             limit_bytes: total,
@@ -30,6 +30,10 @@ impl Host {
             ..Reading::default()
         })
     }
+}
+
+fn no_figures() -> Error {
+    Error::Malformed { path: "the system's memory figures".into(), expected: "a total" }
 }
 
 /// There is no `/dev/shm` here.

@@ -19,6 +19,7 @@ rank: int | None = None
 is_worker = False
 forked = False
 wakeable = False
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(32), *b'"\\')}
 
 
 def send(kind: str, body: object) -> bool:
@@ -90,11 +91,7 @@ def _is_signal_handler(frame: Any) -> bool:
 def _json(value: object) -> str:
     """The `json` module would add its imports to every interpreter's start."""
     if isinstance(value, str):
-        if value.isascii() and value.isidentifier():
-            return f'"{value}"'
-        from _json import encode_basestring_ascii
-
-        return encode_basestring_ascii(value.encode("utf-8", "replace").decode())
+        return f'"{value.encode("utf-8", "replace").decode().translate(_ESCAPES)}"'
     if isinstance(value, dict):
         return "{" + ",".join(f"{_json(key)}:{_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, (list, tuple)):

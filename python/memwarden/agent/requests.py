@@ -42,7 +42,6 @@ def listen() -> None:
         return
     set_handler = _signal.signal
     set_handler(_signal.SIGURG, link.guarded(serve))
-    _signal.siginterrupt(_signal.SIGURG, False)
     link.wakeable = True
 
     def signal(number: int, handler: Any, /) -> Any:

@@ -4,7 +4,8 @@ import atexit
 import os
 import sys
 
-from . import imports, link, requests, steps
+# `errors` is loaded now, for a process that has run out of descriptors can import nothing.
+from . import errors, imports, link, requests, steps
 
 
 def start() -> None:
@@ -24,8 +25,6 @@ def start() -> None:
 def _say_goodbye() -> None:
     steps.flush()
     if (error := getattr(sys, "last_value", None)) is not None:
-        from . import errors
-
         errors.report(error)
         if device_errors := sys.modules.get(f"{__package__}.device_errors"):
             device_errors.ended_on(error)

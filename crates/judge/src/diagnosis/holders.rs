@@ -36,10 +36,13 @@ fn named(census: &Census) -> Vec<Named<'_>> {
 pub fn grown<'a>(earlier: &Census, later: &'a Census, least: f64) -> Vec<Holder<'a>> {
     let (old, new) = (named(earlier), named(later));
     let old: HashMap<_, _> = old.iter().map(|it| ((it.scope, it.path.as_str()), it.node)).collect();
+    let same = |node: &Node| {
+        earlier.nodes.iter().find(|it| it.address != 0 && (it.address, &it.class) == (node.address, &node.class))
+    };
     let nothing = Node::default();
     let compare = |index: usize| {
         let Named { scope, path, node } = &new[index];
-        let before = old.get(&(*scope, path.as_str())).copied();
+        let before = old.get(&(*scope, path.as_str())).copied().or_else(|| same(node));
         // What the earlier walk never reached was not empty.
         let before = before.or((node.stage < earlier.stages).then_some(&nothing))?;
         let gain = |value: fn(&Node) -> u64| value(node) as f64 - value(before) as f64;
@@ -108,6 +111,14 @@ mod tests {
             )
         };
         assert_eq!(paths(&at(5), &at(9)), ["t.seen"]);
+    }
+
+    #[test]
+    fn an_object_reached_by_another_path_is_known_again() {
+        let (mut earlier, mut later) =
+            (census(1, &[(None, "registry", 9000, 90)]), census(1, &[(None, "self", 9900, 99)]));
+        (earlier.nodes[0].address, later.nodes[0].address) = (7, 7);
+        assert_eq!(grown(&earlier, &later, 50.0)[0].gained, 900.0);
     }
 
     #[test]

@@ -9,7 +9,8 @@ use crate::evidence::Census;
 use crate::finding::CauseKind;
 use crate::size::format_count;
 
-/// Growth that Python doesn't show is called native only when it is at least this share of the process's.
+/// Growth that Python doesn't show is called native only when it is at least this share of the process's, and
+/// there is little garbage, of which only a lower bound is known.
 const LEAST_NATIVE: f64 = 0.4;
 
 /// One explanation of part of one process's growth.
@@ -99,6 +100,11 @@ impl Case<'_> {
             return Some(parts);
         }
         let thorough = earlier.stages.min(later.stages) >= Census::STAGES;
+        // However it is named, what Python holds in all shows whether the rest can be native.
+        let held = |census: &Census| {
+            census.nodes.iter().filter(|it| it.parent.is_none()).map(|it| it.bytes as f64).sum::<f64>()
+        };
+        let unnamed = (held(later) - held(earlier)) / basis - explained;
         let gained = |value: fn(&Census) -> Option<u64>| Some((value(later)? as f64 - value(earlier)? as f64) / basis);
         // Autograd nodes and small tensors pin far more of the heap than their own size, so the one thing that
         // accumulates is to blame for it.
@@ -110,15 +116,24 @@ impl Case<'_> {
             let evidence =
                 format!("PyTorch's pinned memory in {{who}} is {}, and gains {{rate}}", size(later.pinned? as f64));
             parts.push(Part::new(CauseKind::NativeGrowth, pinned.min(rest), evidence, wording::FIX_PINNED));
-        } else if let Some(free) = gained(|it| it.malloc_free).filter(|&free| thorough && free > 0.6 * rest) {
+        } else if let Some(free) =
+            gained(|it| it.malloc_free).filter(|&free| free > if thorough { 0.6 } else { 0.8 } * rest)
+        {
             let evidence = format!(
                 "glibc keeps {} of freed memory in {{who}}, and gains {{rate}}",
                 size(later.malloc_free? as f64)
             );
             parts.push(Part::new(CauseKind::AllocatorRetention, free.min(rest), evidence, wording::FIX_ALLOCATOR));
-        } else if thorough && rest >= LEAST_NATIVE && later.garbage.is_some() && grower.shared_rate < 0.5 * grower.rate
+        } else if thorough
+            && rest >= LEAST_NATIVE
+            && unnamed < 0.5 * rest
+            && later.garbage.as_ref().is_some_and(|it| (it.bytes as f64) < 0.2 * basis)
+            && grower.shared_rate < 0.5 * grower.rate
         {
-            let evidence = "{who} gains {rate} that no Python object holds".to_owned();
+            let small = grown(earlier, later, 1.0).into_iter().filter(|it| it.accumulates && it.gained < 0.1 * basis);
+            let lead = small.filter(|it| it.node.stage == 0).max_by(|a, b| a.gained.total_cmp(&b.gained));
+            let lead = lead.map(|it| format!(" (`{}` lengthens too, and may keep it alive)", it.path));
+            let evidence = format!("{{who}} gains {{rate}} that no Python object shows{}", lead.unwrap_or_default());
             parts.push(Part::new(CauseKind::NativeGrowth, rest, evidence, wording::FIX_NATIVE));
         } else {
             parts.push(self.unexplained(grower, rest, Some(later)));

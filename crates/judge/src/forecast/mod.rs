@@ -13,7 +13,7 @@ use trend::Search;
 
 /// A forecast looks this many times its evidence ahead, so it first comes with 60% of the time left. Speaking
 /// sooner would alarm on every buffer that fills a fraction of the room.
-const REACH: f64 = 1.6;
+const REACH: f64 = 1.5;
 /// A trend is noticed this much sooner, and must come true for a while before it is announced.
 const TRIAL_REACH: f64 = 1.4;
 const TRIAL_SHARE_OF_WINDOW: f64 = 0.15;
@@ -100,8 +100,13 @@ impl Forecaster {
                 self.withdraw(Reason::GrowthStopped)
             }
             (Some(_), Some(trend)) if trend.eta_s > 1.3 * finish_s => self.withdraw(Reason::FinishesFirst),
-            (Some((said, _)), Some(trend)) if differs_much(&said, &trend) => self.say(trend),
             (Some((said, latest)), found) => {
+                // A new answer stands trial too, and none is worth giving in the last moments.
+                match found.filter(|trend| differs_much(&said, trend) && peak < 0.95 * ceiling) {
+                    Some(trend) if self.passes_trial(trend) => return self.say(trend),
+                    Some(_) => {}
+                    None => self.on_trial = None,
+                }
                 self.standing = Some((said, found.unwrap_or(latest)));
                 None
             }

@@ -29,6 +29,8 @@ pub struct Trend {
     pub eta_s: f64,
     /// The typical miss, as a share of the gain.
     miss: f64,
+    /// It is slowing enough to stop short of the limit.
+    levels_off: bool,
 }
 
 impl Trend {
@@ -76,11 +78,13 @@ impl Search<'_> {
                 }
             }
         }
-        match (floor, peaks) {
+        // Only the best fit is asked whether it levels off: among many windows, noise would straighten one.
+        let best = match (floor, peaks) {
             (Some(floor), Some(peaks)) if peaks.bytes_per_s > 1.3 * floor.bytes_per_s => Some(peaks),
             (Some(floor), Some(peaks)) if peaks.miss < 0.5 * floor.miss => Some(peaks),
             _ => floor.or(peaks),
-        }
+        };
+        best.filter(|trend| !trend.levels_off)
     }
 
     /// From the window's first quarter to its last.
@@ -120,11 +124,11 @@ impl Search<'_> {
             headroom -= self.tallest_excursion(since, buckets, &curve, headroom);
         }
         let headroom = headroom.max(0.0);
-        if parabola.still_to_gain(since, self.now) < 1.25 * headroom {
-            return None;
-        }
-        let eta_s = curve.time_to_gain(headroom, since, self.now).filter(|&eta| eta <= self.reach * span)?;
-        Some(Trend { envelope, since, at: self.now, bytes_per_s: curve.slope_at(self.now), eta_s, miss })
+        let levels_off = parabola.still_to_gain(since, self.now) < 1.6 * headroom;
+        let eta_s = if levels_off { line } else { curve }.time_to_gain(headroom, since, self.now)?;
+        let trend =
+            Trend { envelope, since, at: self.now, bytes_per_s: curve.slope_at(self.now), eta_s, miss, levels_off };
+        (eta_s <= self.reach * span).then_some(trend)
     }
 
     /// The tallest peak above the floor that still fits: evaluations and saves come again. The first bucket is

@@ -153,10 +153,10 @@ pub fn wake(pid: u32) -> bool {
     let harmless = process.catches(libc::SIGURG)
         && process.system_call().is_some_and(|call| match call[..] {
             [] => true,
-            // Python's sleep and its locks try again by themselves, and the kernel restarts a wait for a child.
+            // Python's sleep and its locks try again by themselves, as does every user of a futex.
             [libc::SYS_clock_nanosleep, _, flags, ..] => flags == i64::from(libc::TIMER_ABSTIME),
             [libc::SYS_pselect6, descriptors, ..] => descriptors == 0,
-            [libc::SYS_futex | libc::SYS_wait4, ..] => true,
+            [libc::SYS_futex, ..] => true,
             _ => false,
         });
     // SAFETY: the call takes three integers.

@@ -62,8 +62,8 @@ def take(
 def _count(census: dict[str, Any], files: list[str], walk: Walk, stages: int, unwound: Iterable[Any]) -> None:
     thorough = stages > 1
     if walk.on_host:
-        census.update(heap.caches(thorough))
-    unreachable = garbage.find(walk.budget) if thorough else None
+        census.update(heap.caches())
+    unreachable = garbage.find(walk.budget) if thorough or not census["collector_enabled"] else None
     namespaces, frames = roots.user_namespaces(), [*roots.frames(), *unwound]
     files.extend(roots.source_files(namespaces, frames))
     sample = THOROUGH_SAMPLE if thorough else QUICK_SAMPLE
@@ -74,11 +74,11 @@ def _count(census: dict[str, Any], files: list[str], walk: Walk, stages: int, un
         walk.add_variables(scope, variables, QUICK_SAMPLE)
     walk.run()
     census["stages"] = 1
-    if not thorough:
-        return
     if unreachable is not None:
         census["garbage"] = garbage.weigh(unreachable, walk)
-    walk.names.stage = 1
+    if not thorough:
+        return
+    walk.enter_libraries()
     for scope, variables in roots.library_variables(namespaces):
         walk.add_variables(scope, variables, LIBRARY_SAMPLE, prefix=f"{scope}.")
         walk.run()

@@ -8,7 +8,8 @@ from time import monotonic, thread_time
 from .. import link
 
 MOST_CPU_S = 0.8
-MOST_WALL_S = 3.0
+# On a crowded machine the job's own steps are slowed as much.
+MOST_WALL_S = 8.0
 
 # Pages that a forked process has copied stay copied, so all of its censuses share one allowance.
 _copied_bytes = 0

@@ -88,6 +88,16 @@ def _array(walk: Walk, array: Any, base: Any, name: Name, weight: float, most: i
     return False
 
 
+def claim_exported(walk: Walk, value: Any, name: Name, weight: float) -> bool:
+    """Says whether objects of this class have a buffer at all."""
+    try:
+        with memoryview(value) as view:
+            name.bytes += weight * view.nbytes
+    except (BufferError, NotImplementedError, TypeError, ValueError):
+        return False
+    return True
+
+
 def _image(walk: Walk, image: Any, base: Any, name: Name, weight: float, most: int) -> bool:
     """Pillow keeps one, two or four bytes a pixel."""
     if walk.on_host:

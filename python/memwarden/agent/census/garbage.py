@@ -18,6 +18,7 @@ from .names import DEEPEST, Name, class_name
 from .walk import Walk
 
 NEWEST_OF_EACH_GENERATION = 8000
+PROBE = 2000
 LONGEST_FOLLOWED = 5000
 # What listing one object costs: a pointer, or after a fork its share of a copied page.
 LISTING_BYTES, FORKED_LISTING_BYTES = 9, 200
@@ -33,15 +34,46 @@ def find(budget: Budget) -> list[tuple[Any, float]] | None:
     old_fit = not link.forked and sys.getallocatedblocks() * LISTING_BYTES // 2 < room
     objects: list[Any] = [object()]
     weights = [1.0]
-    for generation in range(3 if old_fit else 1 if link.forked else 2):
-        listed = gc.get_objects(generation)
-        newest = [item for item in listed[-NEWEST_OF_EACH_GENERATION:] if item is not objects and item is not weights]
-        # With the collector off, the youngest generation is all that was made since, and its end stands for it.
-        weights += [len(listed) / max(len(newest), 1) if generation == 0 else 1.0] * len(newest)
-        objects += newest
-        del listed, newest
-        budget.check()
-    return [(objects[index], weights[index]) for index in _unreachable(objects, budget)]
+    try:
+        for generation in range(3 if old_fit else 1 if link.forked else 2):
+            chosen, weight = _sample(gc.get_objects(generation), generation, budget)
+            objects += chosen
+            weights += [weight] * len(chosen)
+            del chosen
+            budget.check()
+        return [(objects[index], weights[index]) for index in _unreachable(objects, budget)]
+    finally:
+        # It was young enough to be listed in itself.
+        objects.clear()
+
+
+def _sample(listed: list[Any], generation: int, budget: Budget) -> tuple[list[Any], float]:
+    """A generation's newest objects; or, where garbage goes further back, runs spread over all of it."""
+    # With the collector off, the youngest generation is all that was made since.
+    extent = len(listed) if generation == 0 else _extent_of_garbage(listed, budget)
+    if extent <= NEWEST_OF_EACH_GENERATION:
+        return listed[-NEWEST_OF_EACH_GENERATION:], 1.0
+    runs = NEWEST_OF_EACH_GENERATION // PROBE
+    starts = [len(listed) - PROBE - (extent - PROBE) * run // (runs - 1) for run in range(runs)]
+    return [item for start in starts for item in listed[start : start + PROBE]], extent / (runs * PROBE)
+
+
+def _extent_of_garbage(listed: list[Any], budget: Budget) -> int:
+    """How far back from a generation's end there is garbage, by bisection."""
+
+    def has_garbage(back: int) -> bool:
+        start = len(listed) - back
+        # Held as often as the others are: by its holder here, and by the probe.
+        holder = [object()]
+        return len(_unreachable(holder + listed[start : start + PROBE], budget)) > PROBE // 50
+
+    low, high = NEWEST_OF_EACH_GENERATION, len(listed)
+    if high <= low or not has_garbage(low):
+        return 0
+    while high - low > low // 8:
+        middle = int((low * high) ** 0.5)
+        low, high = (middle, high) if has_garbage(middle) else (low, middle)
+    return low
 
 
 def _unreachable(objects: list[Any], budget: Budget) -> list[int]:
@@ -73,12 +105,14 @@ def _unreachable(objects: list[Any], budget: Budget) -> list[int]:
 def weigh(unreachable: list[tuple[Any, float]], walk: Walk) -> dict[str, Any]:
     """Call it after the user's variables, so that what is alive too is not counted."""
     # At the greatest depth, all below a name is counted in it.
-    name = Name(None, "", object, None)
+    name = Name(None, "", None, None)
     name.depth = DEEPEST
     for item, weight in unreachable:
         if walk.is_new(item):
             walk.queue.append([item, name, weight, 16])
+    walk.leaves_only = True
     walk.run()
+    walk.leaves_only = False
     kinds = Counter(id(type(item)) for item, _ in unreachable)
     classes = {id(type(item)): type(item) for item, _ in unreachable}
     commonest = max(kinds, key=lambda kind: (roots.is_user_class(classes[kind]), kinds[kind]), default=None)

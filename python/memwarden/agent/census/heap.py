@@ -30,8 +30,8 @@ def used(pool: str) -> int:
     return 0
 
 
-def caches(thorough: bool) -> dict[str, int | None]:
-    return {"malloc_free": _malloc_free() if thorough else None, "pinned": _pinned()}
+def caches() -> dict[str, int | None]:
+    return {"malloc_free": _malloc_free(), "pinned": _pinned()}
 
 
 def _malloc_free() -> int | None:

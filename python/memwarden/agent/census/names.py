@@ -10,12 +10,13 @@ MOST_REPORTED = 500
 
 
 class Name:
-    __slots__ = ("bytes", "depth", "items", "kind", "label", "merged", "more", "parent")
+    __slots__ = ("address", "bytes", "depth", "items", "kind", "label", "merged", "more", "parent")
 
-    def __init__(self, parent: Name | None, label: str, kind: type, merged: dict[str, Name] | None) -> None:
+    def __init__(self, parent: Name | None, label: str, value: object, merged: dict[str, Name] | None) -> None:
         self.parent = parent
         self.label = label
-        self.kind = kind
+        self.kind = type(value)
+        self.address = id(value)
         self.depth: int = parent.depth + 1 if parent else 0
         self.bytes = 0.0
         self.items = 0.0
@@ -35,13 +36,13 @@ class Names:
         self.open: list[Name] = []
         self.kept: list[Name] = []
 
-    def root(self, scope: str, label: str, kind: type) -> Name:
-        name = Name(None, label, kind, None)
+    def root(self, scope: str, label: str, value: object) -> Name:
+        name = Name(None, label, value, None)
         name.more = {"scope": scope}
         self.open.append(name)
         return name
 
-    def below(self, parent: Name, label: str, kind: type) -> Name:
+    def below(self, parent: Name, label: str, value: object) -> Name:
         # A linked list is one name, not a thousand.
         if parent.depth >= DEEPEST or (label == parent.label and label[0] == "."):
             return parent
@@ -50,7 +51,7 @@ class Names:
             merged = parent.merged = {}
         name = merged.get(label) if merged is not None else None
         if name is None:
-            name = Name(parent, label, kind, None if merged is None else {})
+            name = Name(parent, label, value, None if merged is None else {})
             self.open.append(name)
             if merged is not None:
                 merged[label] = name
@@ -65,7 +66,11 @@ class Names:
                 if name.more:
                     for field, amount in name.more.items():
                         parent.add(field, amount)
-        large = [name for name in self.open if name.bytes >= LEAST_BYTES]
+        large = [
+            name
+            for name in self.open
+            if name.bytes >= LEAST_BYTES or (name.items >= 16 and not self.stage and name.parent is None)
+        ]
         for name in large:
             name.add("stage", self.stage)
         self.kept += large
@@ -81,6 +86,7 @@ class Names:
                 "parent": index.get(id(name.parent)),
                 "label": name.label[:80],
                 "class": class_name(name.kind),
+                "address": name.address,
                 "bytes": int(name.bytes),
                 "items": round(name.items),
                 **{

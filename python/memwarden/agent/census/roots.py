@@ -106,6 +106,11 @@ def _locals(frame: types.FrameType) -> Variables:
     return variables
 
 
+def suspended_variables(frame: types.FrameType | None) -> tuple[str, Variables] | None:
+    """Those of a generator or coroutine of the user's, which is on no thread's stack."""
+    return (_scope(frame), _locals(frame)) if frame is not None and _is_user_file(frame.f_code.co_filename) else None
+
+
 def user_variables(namespaces: list[Namespace], stack: list[types.FrameType]) -> Iterator[tuple[str, Variables]]:
     for namespace in namespaces:
         yield namespace["__name__"], _variables(namespace)

@@ -36,6 +36,7 @@ INERT = frozenset(
         ),
     )
 )
+_NOT_OWNERS = ("builtins.bytes", "builtins.memoryview", "mmap.mmap", "pickle.PickleBuffer", "_ctypes._CData")
 _COLLECTIONS = {id(kind): kind for kind in (dict, list, tuple, set, frozenset, deque)}
 
 
@@ -49,7 +50,7 @@ def qualified(kind: type) -> str:
 class Shape:
     """What can be learnt of a class's instances without asking them."""
 
-    __slots__ = ("attributes", "base", "collection", "opaque", "size", "slots")
+    __slots__ = ("attributes", "base", "collection", "may_export", "opaque", "size", "slots")
 
     def __init__(self, kind: type, special: dict[str, Any]) -> None:
         self.size: Callable[[Any], int] | None = None
@@ -75,6 +76,11 @@ class Shape:
             if self.base is None and (name := qualified(base)) in special:
                 self.base = (name, base)
         self.opaque |= self.attributes is None and not self.slots
+        # An extension's object may show its memory as a buffer. A view's or a mapping's is not its own.
+        self.may_export = self.size is None and not any(
+            qualified(base) in _NOT_OWNERS or type(namespace_of(base).get("__buffer__")) is types.FunctionType
+            for base in mro_of(kind)
+        )
 
 
 def sample(collection: Any, base: Any, most: int) -> tuple[int, list[Any]]:
@@ -93,3 +99,19 @@ def sample(collection: Any, base: Any, most: int) -> tuple[int, list[Any]]:
         return length, list(islice(items, 0, None, length // most | 1))
     newest = reversed(view) if base is dict else base.__reversed__(collection)
     return length, [*islice(items, most // 2), *islice(newest, most // 2)]
+
+
+_CODE_MODULES = ("typing.", "inspect.", "re.", "enum.", "dataclasses.", "torch._ops.", "sympy.core.assumptions.")
+_CALLABLE_HOLDERS = ("functools.", "builtins.method")
+
+
+def is_code(kind: type) -> bool:
+    """Functions and classes of every make, and what describes them."""
+    for base in mro_of(kind)[:-1]:
+        name, members = qualified(base), namespace_of(base)
+        is_native = any(type(members.get(slot)) is types.WrapperDescriptorType for slot in ("__call__", "__get__"))
+        if is_native and not name.startswith(_CALLABLE_HOLDERS):
+            return True
+        if name.startswith(_CODE_MODULES) and name not in ("typing.Generic", "typing.Protocol"):
+            return True
+    return False

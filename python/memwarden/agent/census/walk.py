@@ -6,13 +6,14 @@ import gc
 import types
 from collections import deque
 from collections.abc import Iterable
+from functools import lru_cache
 from sys import getrefcount
 from typing import Any
 
 from . import buffers, graphs, roots
 from .budget import Budget, Spent
 from .names import Name, Names
-from .shapes import INERT, LEAVES, Shape, namespace_of, sample
+from .shapes import INERT, LEAVES, Shape, is_code, namespace_of, sample
 
 MOST_NAMED_KEYS = 32
 MOST_ATTRIBUTES = 512
@@ -21,6 +22,7 @@ SMALL_LEAF_BYTES = 1024
 # A small leaf that has more references than its holder and this walk explain is shared, as constants are.
 SHARED_LEAF_REFERENCES = 8
 CHECK_EVERY = 128
+LRU_CACHE = type(lru_cache(abs))
 OBJECT_OVERHEAD_BYTES = 24
 
 
@@ -38,8 +40,18 @@ class Walk:
         self.weighted: dict[int, list[Any]] = {}
         self.queue: deque[list[Any]] = deque()
         self.shapes: dict[int, Shape] = {}
+        self.inert = set(INERT)
+        self.in_libraries = False
+        # Garbage may refer to what is alive, so from it only the collector's leaves are followed.
+        self.leaves_only = False
         self.storages = buffers.Storages()
         self.graphs = graphs.Graphs(self)
+
+    def enter_libraries(self) -> None:
+        """From here on, code and its descriptions are passed over: they are most of a framework, and don't grow."""
+        self.in_libraries = True
+        self.names.stage = 1
+        self.shapes.clear()
 
     def is_new(self, value: object) -> bool:
         address = id(value)
@@ -54,19 +66,21 @@ class Walk:
 
     def add_variables(self, scope: str, variables: Iterable[tuple[str, Any]], most: int, prefix: str = "") -> None:
         for label, value in variables:
-            if id(type(value)) not in INERT and self.is_new(value):
-                self.queue.append([value, self.names.root(scope, prefix + label, type(value)), 1, most])
+            if id(type(value)) not in self.inert and self.is_new(value):
+                self.queue.append([value, self.names.root(scope, prefix + label, value), 1, most])
 
     def add(self, value: Any, parent: Name, label: str, weight: float, most: int) -> None:
         """With no label, the value counts as part of its parent."""
         kind = type(value)
-        if id(kind) in INERT:
+        if id(kind) in self.inert:
             return
         if id(kind) in LEAVES and (size := value.__sizeof__()) < SMALL_LEAF_BYTES:
             if self.on_host and getrefcount(value) < SHARED_LEAF_REFERENCES:
                 parent.bytes += weight * (size + 8)
-        elif self.is_new(value):
-            entry = [value, self.names.below(parent, label, kind) if label else parent, weight, most]
+        elif (kind is dict or kind is list or kind is tuple or kind is set) and not value:
+            parent.bytes += weight * value.__sizeof__() * self.on_host
+        elif not (self.leaves_only and gc.is_tracked(value)) and self.is_new(value):
+            entry = [value, self.names.below(parent, label, value) if label else parent, weight, most]
             self.queue.append(entry)
             if weight > 1:
                 self.weighted[id(value)] = entry
@@ -97,14 +111,20 @@ class Walk:
         shape = self.shapes.get(id(kind))
         if shape is None:
             shape = self.shapes[id(kind)] = Shape(kind, HANDLERS)
-            if roots.is_user_class(kind):
+            if self.in_libraries and is_code(kind):
+                self.inert.add(id(kind))
+            elif not self.in_libraries and roots.is_user_class(kind):
                 self.add(kind, name, ".__class__", 1, most)
+        if id(kind) in self.inert:
+            return
         if shape.base is not None:
             if HANDLERS[shape.base[0]](self, value, shape.base[1], name, weight, most):
                 return
         elif self.on_host:
             name.bytes += weight * ((shape.size or object.__sizeof__)(value) + OBJECT_OVERHEAD_BYTES)
         attributes = shape.attributes(value) if shape.attributes is not None else None
+        if self.in_libraries and kind is LRU_CACHE and attributes is not None:
+            self.is_new(attributes)
         if type(attributes) is dict and attributes and self.is_new(attributes):
             self.add_attributes(attributes, name, weight, most)
         for label, get in shape.slots:
@@ -115,6 +135,8 @@ class Walk:
         if shape.collection is not None:
             self.add_items(value, shape.collection, name, weight, most)
         elif shape.opaque and shape.base is None:
+            if shape.may_export and self.on_host:
+                shape.may_export = buffers.claim_exported(self, value, name, weight)
             referents = gc.get_referents(value)
             if len(referents) > MOST_NAMED_KEYS and kind is not types.FrameType:
                 self.add_items(referents, list, name, weight, most)
@@ -122,13 +144,17 @@ class Walk:
                 for referent in referents:
                     self.add(referent, name, "", weight, most)
 
+    def may_hold_much(self, value: Any) -> bool:
+        kind = id(type(value))
+        return kind not in self.inert and (kind not in LEAVES or value.__sizeof__() >= SMALL_LEAF_BYTES)
+
     def add_attributes(self, attributes: dict[Any, Any], name: Name, weight: float, most: int) -> None:
         if self.on_host:
             name.bytes += weight * attributes.__sizeof__()
         if len(attributes) > MOST_ATTRIBUTES:
             return self.add_items(attributes, dict, name, weight, most)
         for key, item in list(attributes.items()):
-            if id(type(item)) not in INERT:
+            if id(type(item)) not in self.inert:
                 self.add(item, name, "." + key if type(key) is str else "[*]", weight, most)
 
     def add_items(self, collection: Any, base: type, name: Name, weight: float, most: int) -> None:
@@ -138,6 +164,8 @@ class Walk:
         name.items += weight * length
         weight *= length / len(items)
         inner = max(LEAST_SAMPLE, min(most, 4 * most // len(items)))
+        if self.in_libraries and length < MOST_NAMED_KEYS and weight == 1:
+            items = [item for item in items if self.may_hold_much(item[1] if base is dict else item)]
         if base is not dict:
             for item in items:
                 self.add(item, name, "[*]", weight, inner)
@@ -179,6 +207,15 @@ def _method(walk: Walk, method: Any, base: type, name: Name, weight: float, most
     return True
 
 
+def _suspended(walk: Walk, routine: Any, base: type, name: Name, weight: float, most: int) -> bool:
+    frame = routine.gi_frame if base is types.GeneratorType else routine.cr_frame
+    if weight == 1 and not walk.leaves_only and (named := roots.suspended_variables(frame)):
+        walk.add_variables(*named, most)
+    for referent in gc.get_referents(routine):
+        walk.add(referent, name, "", weight, most)
+    return True
+
+
 def _nothing(*_: object) -> bool:
     return True
 
@@ -188,6 +225,8 @@ HANDLERS: dict[str, Any] = {
     "builtins.function": _function,
     "builtins.type": _class,
     "builtins.method": _method,
+    "builtins.generator": _suspended,
+    "builtins.coroutine": _suspended,
     "builtins.module": _nothing,
     **buffers.HANDLERS,
 }

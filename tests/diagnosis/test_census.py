@@ -1,0 +1,243 @@
+"""The census on live objects: what it finds, and that it disturbs nothing."""
+
+import collections
+import functools
+import gc
+import queue
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from memwarden.agent import census
+
+MIB = 1 << 20
+THIS = sys.modules[__name__]
+
+
+def take(stages=1, most_bytes=1 << 30):
+    return census.take("host", stages, most_bytes)[0]
+
+
+def sizes(taken):
+    paths = []
+    for node in taken["nodes"]:
+        paths.append(("" if node["parent"] is None else paths[node["parent"]]) + node["label"])
+    return {path: node["bytes"] / MIB for path, node in reversed(list(zip(paths, taken["nodes"], strict=True)))}
+
+
+def blocks():
+    return [bytes([index]) * (MIB // 4) for index in range(40)]
+
+
+def in_closure():
+    kept = blocks()
+    return lambda: kept
+
+
+def in_default():
+    return lambda kept=blocks(): kept  # noqa: B008
+
+
+def in_cache():
+    cached = functools.cache(lambda index: bytes([index]) * (MIB // 4))
+    collections.deque(map(cached, range(40)), maxlen=0)
+    return cached
+
+
+def in_queue(kind):
+    waiting = kind()
+    collections.deque(map(waiting.put, blocks()), maxlen=0)
+    return waiting
+
+
+def in_traceback():
+    def fail(kept):
+        raise ValueError
+
+    def catch():
+        try:
+            fail(blocks())
+        except ValueError as error:
+            return error
+
+    return catch()
+
+
+def in_slots():
+    holder = type("Slotted", (), {"__slots__": ("kept", "unset")})()
+    holder.kept = blocks()
+    return holder
+
+
+def views_of_one_storage():
+    whole = torch.ones(10 * MIB // 4)
+    return [whole[index:] for index in range(600)] + [whole.numpy()]
+
+
+def behind_a_graph():
+    total, weight = 0, torch.ones(MIB // 4, requires_grad=True)
+    for _ in range(10):
+        total = total + (weight + 1).sin().sum()
+    return total
+
+
+HOLDERS = {
+    "closure": (in_closure, "held.<closure>.kept"),
+    "default": (in_default, "held.<default>.kept"),
+    "class attribute": (lambda: type("Kept", (), {"kept": blocks(), "__module__": __name__}), "held.kept"),
+    "cache": (in_cache, "held"),
+    "queue": (lambda: in_queue(queue.Queue), "held.queue"),
+    "simple queue": (lambda: in_queue(queue.SimpleQueue), "held"),
+    "traceback": (in_traceback, "held"),
+    "slots": (in_slots, "held.kept"),
+    "named key": (lambda: {"loss": blocks(), "lr": []}, "held['loss']"),
+    "arrays": (lambda: {index: np.ones(MIB // 800) for index in range(1000)}, "held"),
+    "small objects": (lambda: [f"{index:047d}" for index in range(100_000)], "held"),
+    "one object many times": (lambda: [b"x" * (10 * MIB)] * 5000, "held"),
+    "views": (views_of_one_storage, "held"),
+    "graph": (behind_a_graph, "held"),
+    "images": (lambda: [pytest.importorskip("PIL.Image").new("RGB", (512, 512)) for _ in range(10)], "held"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _only_this_module_is_the_users(monkeypatch):
+    monkeypatch.setattr(census.roots, "user_namespaces", lambda: [vars(THIS)])
+    monkeypatch.setattr(census.roots, "library_locals", lambda frames: [])
+    monkeypatch.setattr(census.roots, "library_variables", lambda users: [])
+
+
+@pytest.mark.parametrize("place", HOLDERS)
+def test_ten_mebibytes_are_found_under_their_name(place, monkeypatch):
+    make, path = HOLDERS[place]
+    monkeypatch.setattr(THIS, "held", make(), raising=False)
+    assert sizes(take())[path] == pytest.approx(10, rel=0.1)
+
+
+def test_another_threads_locals_are_found_and_not_kept_alive():
+    step, freed = threading.Barrier(2), []
+
+    def work():
+        kept = np.ones(10 * MIB // 8)
+        alive = weakref.ref(kept)
+        step.wait()
+        step.wait()
+        del kept
+        freed.append(alive() is None)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    step.wait()
+    found = sizes(take())
+    step.wait()
+    thread.join()
+    assert (round(found["kept"]), freed) == (10, [True])
+
+
+def test_frozen_objects_are_found(monkeypatch):
+    monkeypatch.setattr(THIS, "held", blocks(), raising=False)
+    gc.freeze()
+    try:
+        assert round(sizes(take())["held"]) == 10
+    finally:
+        gc.unfreeze()
+
+
+def test_garbage_is_weighed_and_left_alone():
+    class Episode:
+        def __init__(self):
+            self.frames, self.me = np.ones(MIB // 8), self
+
+    gc.collect()
+    gc.disable()
+    try:
+        alive = [weakref.ref(Episode()) for _ in range(10)]
+        garbage = take(stages=2)["garbage"]
+        assert (garbage["name"], round(garbage["bytes"] / MIB), gc.isenabled()) == ("Episode", 10, False)
+        assert all(reference() is not None for reference in alive)
+    finally:
+        gc.enable()
+
+
+def test_no_method_of_the_jobs_is_run(monkeypatch):
+    calls = []
+
+    def trap(*args, **kwargs):
+        calls.append(sys._getframe(1).f_code.co_name)
+        raise ZeroDivisionError
+
+    methods = "len getattr getattribute repr str iter reversed sizeof getitem bool contains eq torch_function"
+    traps = {f"__{name}__": trap for name in methods.split()} | {"__hash__": lambda self: 1, "items": trap}
+    traps |= dict.fromkeys(["__class__", "__dict__", "grad_fn", "base", "nbytes", "device"], property(trap))
+    meta = type("Meta", (type,), {"__eq__": trap, "__hash__": trap, "__getattr__": trap, "__name__": property(trap)})
+    held = [meta("Odd", (base,), traps)() for base in (object, list, dict, set, tuple, str, collections.deque)]
+    list.extend(held[1], blocks() * 10)
+    held += [{held[0]: 1}, np.ones(3).view(type("Array", (np.ndarray,), traps))]
+    held += [torch.Tensor._make_subclass(type("Tensor", (torch.Tensor,), traps), torch.ones(3), True)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, trap):
+        held.append(torch.ones(3, requires_grad=True).sin())
+    monkeypatch.setattr(THIS, "held", held, raising=False)
+    calls.clear()
+    assert round(sizes(take(stages=2))["held"]) == 10
+    assert calls == []
+
+
+def test_containers_may_change_during_the_walk(monkeypatch):
+    held, stop = ({}, [], set(), collections.deque()), threading.Event()
+    monkeypatch.setattr(THIS, "held", held, raising=False)
+
+    def churn():
+        while not stop.is_set():
+            for index in range(3000):
+                held[0][index] = [index]
+                held[1].append([index]), held[2].add((index,)), held[3].append([index])
+            for container in held:
+                container.clear()
+
+    thread = threading.Thread(target=churn)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        assert [take(stages=1)["stages"] for _ in range(20)] == [1] * 20
+    finally:
+        stop.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+
+
+def test_past_its_budget_it_stops_and_says_so():
+    assert take(stages=2, most_bytes=-1)["stages"] == 0
+
+
+def test_values_are_not_reported(monkeypatch):
+    monkeypatch.setattr(THIS, "held", {"alice@example.org": blocks(), 4111: "swordfish" * MIB}, raising=False)
+    assert not any(secret in str(take()) for secret in ("alice", "swordfish"))
+
+
+def test_what_garbage_refers_to_is_not_garbage(monkeypatch):
+    monkeypatch.setattr(gc, "kept_by_a_library", blocks(), raising=False)
+    gc.collect()
+    gc.disable()
+    try:
+        cycle = [gc.kept_by_a_library]
+        cycle.append(cycle)
+        del cycle
+        assert take(stages=2)["garbage"]["bytes"] < MIB
+    finally:
+        gc.enable()
+
+
+def test_a_census_keeps_nothing_alive_without_the_collector():
+    gc.disable()
+    try:
+        local = torch.ones(3, requires_grad=True).sin()
+        alive = weakref.ref(local)
+        take(stages=2)
+        del local
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -1,0 +1,114 @@
+"""Real kernel limits: warnings, kills and the account of them."""
+
+import json
+import os
+import subprocess
+import sys
+
+MIB = 1 << 20
+LEAK = """
+    import time
+    kept = []
+    while True:
+        kept.append(b"x" * (1 << 20))
+        time.sleep(0.07)
+"""
+HOG = "data = b'x' * (400 << 20)"
+
+
+def test_status_gives_the_cgroups_limit(capped):
+    host = json.loads(subprocess.check_output([*capped("600M"), "memwarden", "status", "--json"]))["pools"][0]
+    assert (host["name"], host["limit_bytes"]) == ("host", 600 * MIB)
+    assert host["limit_source"].startswith("cgroup v1 /")
+    assert 0 < host["used_bytes"] < 50 * MIB
+
+
+def test_a_leak_is_forecast_hooked_and_accounted_for(watched, script, tmp_path):
+    done = watched(script(LEAK), "--on-alert", "cat >> alerts", limit="200M")
+    report = done.report
+    assert (done.returncode, report["outcome"], report["exit_code"]) == (137, "oom_killed", 137)
+    assert report["pools"][0]["peak_bytes"] > 185 * MIB
+    assert report["alerts"][0]["kind"] == "forecast"
+    assert report["alerts"][0]["used_bytes"] < 140 * MIB
+    hooked = [json.loads(line) for line in (tmp_path / "alerts").read_text().splitlines()]
+    assert [alert["at_s"] for alert in hooked] == [alert["at_s"] for alert in report["alerts"]]
+    assert done.stderr.index("may run out") < done.stderr.index("`kept`") < done.stderr.index("the kernel killed")
+
+
+def test_a_killed_worker_counts_when_its_parent_exits_1(watched):
+    done = watched(["sh", "-c", f'"$0" -c "{HOG}" || exit 1', sys.executable], limit="150M")
+    assert (done.returncode, done.report["outcome"]) == (1, "oom_killed")
+
+
+def test_a_kill_that_the_job_survives_is_only_noted(watched):
+    report = watched(["sh", "-c", f'"$0" -c "{HOG}"; sleep 0.5', sys.executable], limit="150M").report
+    assert report["outcome"] == "completed"
+
+
+def test_sigkill_by_hand_is_not_an_oom_kill(watched, script):
+    source = "import os, time; data = b'x' * (100 << 20); time.sleep(0.5); os.kill(os.getpid(), 9)"
+    report = watched(script(source), limit="150M").report
+    assert (report["outcome"], report["causes"]) == ("signalled", [])
+
+
+def test_file_cache_is_not_use(watched, script):
+    source = """
+        with open("big", "w+b") as file:
+            for _ in range(300):
+                file.write(b"x" * (1 << 20))
+            for _ in range(3):
+                file.seek(0)
+                while file.read(1 << 20):
+                    pass
+    """
+    report = watched(script(source), limit="150M").report
+    assert (report["outcome"], report["alerts"]) == ("completed", [])
+    assert report["pools"][0]["peak_bytes"] < 60 * MIB
+
+
+def test_a_peak_between_readings_counts(watched, script):
+    source = "import time; time.sleep(1.3); bytearray(60 << 20); time.sleep(1.3)"
+    assert watched(script(source), limit="8G").report["pools"][0]["peak_bytes"] > 60 * MIB
+
+
+def test_a_declared_limit_counts_orphans_counts_forks_once_and_never_kills(watched, script):
+    source = """
+        import os, time
+        if os.fork() == 0:
+            if os.fork() == 0:
+                shared = b"x" * (120 << 20)
+                os.fork(), os.fork()
+                time.sleep(2.5)
+            os._exit(0)
+        time.sleep(3)
+    """
+    report = watched(script(source), "--limit", "100M").report
+    assert (report["outcome"], report["pools"][0]["limit_source"]) == ("completed", "--limit")
+    assert 120 * MIB < report["pools"][0]["peak_bytes"] < 180 * MIB
+    assert [alert["kind"] for alert in report["alerts"]] == ["threshold"]
+
+
+def test_slurms_grant_is_a_limit(watched):
+    pool = watched(["true"], env=os.environ | {"SLURM_MEM_PER_NODE": "512"}).report["pools"][0]
+    assert (pool["limit_bytes"], pool["limit_source"]) == (512 * MIB, "SLURM_MEM_PER_NODE")
+
+
+def test_a_job_that_enters_a_cgroup_is_followed(watched, capped):
+    report = watched([*capped("150M"), sys.executable, "-c", f"import time; time.sleep(1.5); {HOG}"]).report
+    assert (report["outcome"], report["pools"][0]["limit_bytes"]) == ("oom_killed", 150 * MIB)
+
+
+def test_a_job_that_crawls_at_the_limit_is_told_so(watched, script):
+    source = """
+        import mmap, os, time
+        with open("table", "w+b") as file:
+            for _ in range(40):
+                file.write(b"x" * (1 << 20))
+            os.fsync(file.fileno())
+            table = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        ballast = b"x" * (375 << 20)
+        while not os.path.exists("told"):
+            sum(table[::4096])
+    """
+    done = watched(script(source), "--on-alert", "grep -q thrash && touch told", limit="400M", timeout=100)
+    assert "may hang" in done.stderr
