@@ -55,6 +55,8 @@ def driver(libraries, tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(libraries["new"]), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", str(HERE), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    # Importing Lightning sets this, and real PyTorch would then take the stand-in for a working GPU.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     return Driver(tmp_path / "nvml")
 
 

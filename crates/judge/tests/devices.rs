@@ -194,3 +194,17 @@ fn with_no_list_of_processes_a_context_is_not_taken_for_a_neighbour() {
     assert_eq!(Shares::of(bytes(11.0), &[], &own, |_| false).others, 0);
     assert_eq!(Shares::of(bytes(50.0), &[Tenant { pid: 1, bytes: None }], &own, |_| false).others, bytes(37.0));
 }
+
+#[test]
+fn visible_process_ids_win_over_sizes() {
+    let allocators = [(1, 10.0, false), (2, 0.0, true)].map(|(pid, reserved, stray)| Allocator {
+        pid,
+        reserved: bytes(reserved),
+        stray,
+        ..Allocator::default()
+    });
+    let tenants = [(1, 12.0), (2, 1.0), (3, 4.0), (9, 10.5)].map(|(pid, it)| Tenant { pid, bytes: Some(bytes(it)) });
+    let expected =
+        Shares { job: bytes(16.0), strays: bytes(1.0), stray_count: 1, others: bytes(10.5), inferred: false };
+    assert_eq!(Shares::of(bytes(27.5), &tenants, &allocators, |pid| pid == 3), expected);
+}
