@@ -14,6 +14,9 @@ from memwarden._monitor import Monitor, Run
 if TYPE_CHECKING:
     from pathlib import Path
 
+# That of `memwarden run --rescue`, and that of a Ray worker.
+_RESCUE_PACKAGES = "_memwarden_agent.rescue", "memwarden.agent.rescue"
+
 
 class Guard:
     """A context manager around a training loop; call `step()` after each optimizer step.
@@ -62,8 +65,9 @@ class Guard:
         if self._run is not None:
             raise RuntimeError("this Guard is already in use")
         self._step, self._last_peaks = 0, {}
-        if self._save is not None and "_memwarden_agent.rescue" in sys.modules:
-            self._rescue = import_module("_memwarden_agent.rescue.guard").Loop(self._save, self._total_steps)
+        rescue = next((name for name in _RESCUE_PACKAGES if f"{name}.hooks" in sys.modules), None)
+        if self._save is not None and rescue is not None:
+            self._rescue = import_module(f"{rescue}.guard").Loop(self._save, self._total_steps)
             self._step = self._rescue.start(self._load, self._save_bytes)
         self._run = self._monitor._start_run(self._total_steps, logs=True, counts=True)
         self._cleanup._start_cleanup()

@@ -58,6 +58,8 @@ def connect(total_steps: int | None, threshold: float, out: str | None, *, start
         return None
     if f"{_SUPERVISORS_AGENT}.start" in sys.modules:
         line = Line(_SUPERVISORS_AGENT, None, recorded=True)
+    elif f"{_OWN_AGENT}.rescue" in sys.modules:
+        line = Line(_OWN_AGENT, None, recorded=True)
     elif start and not _native.is_supervised():
         out = out or os.environ.get("MEMWARDEN_OUT") or None
         command = [word.encode(errors="replace").decode() for word in sys.orig_argv]

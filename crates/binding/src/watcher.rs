@@ -20,6 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(is_supervised, module)?)?;
+    module.add_function(wrap_pyfunction!(whole_saves, module)?)?;
     module.add_class::<NodeWatcher>()
 }
 
@@ -32,6 +33,12 @@ fn is_supervised() -> bool {
     commands
         .into_iter()
         .any(|words| matches!(&words[..], [name, verb, ..] if file_name(name) == "memwarden" && verb == "run"))
+}
+
+/// Newest first.
+#[pyfunction]
+fn whole_saves(home: PathBuf) -> Vec<std::ffi::OsString> {
+    memwarden_watch::saves::list(&home).0.into_iter().map(|save| save.folder.into()).collect()
 }
 
 /// The first of a job's processes on a node to make one runs the watcher; the rest only learn where it listens.
@@ -78,6 +85,17 @@ impl NodeWatcher {
         // It reads the environment as it starts. Keeping the GIL until then keeps Python from changing it meanwhile.
         let _ = ready.recv_timeout(PATIENCE);
         Ok(Self { watcher: Some(watcher).into(), link: folder.into() })
+    }
+
+    /// Acts near `host_share` of the host's limit, and asks for a save by making the link `flag`.
+    fn rescue(&self, host_share: f64, flag: PathBuf) {
+        if let Ok(Some(watcher)) = self.watcher.lock().as_deref() {
+            let sender = watcher.sender().clone();
+            watcher.sender().rescue(memwarden_watch::Rescuer::new(host_share, move |reason| {
+                sender.tell(Fact::Rescue(memwarden_judge::rescue::Rescue::Asked { reason }));
+                let _ = std::os::unix::fs::symlink("1", &flag);
+            }));
+        }
     }
 
     fn finish(&self, py: Python<'_>, completed: bool) {

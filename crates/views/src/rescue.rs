@@ -34,7 +34,7 @@ pub fn message(rescue: &Rescue, summary: &Summary) -> Option<Message> {
     let is_first = !earlier().any(|other| std::mem::discriminant(other) == std::mem::discriminant(rescue));
     match rescue {
         Rescue::Ready { .. } => is_first.then(|| {
-            message.with("note", "a restart runs the whole command again, so code before training runs again".into())
+            message.with("note", "a restart begins again from the top, so code before training runs again".into())
         }),
         Rescue::Relieved { .. } => is_first.then(|| message.with("note", "this is repeated while it helps".into())),
         Rescue::Resumed { .. } if is_first => {

@@ -3,6 +3,7 @@
 mod gauge;
 mod ledger;
 pub mod recording;
+pub mod saves;
 pub use gauge::Gauge;
 pub use ledger::{Ledger, Observer};
 

@@ -1,5 +1,6 @@
 """What the trainers' jobs share: random data, a log of what was trained on, and stops at chosen steps."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,8 +14,6 @@ import torch
 
 torch.set_num_threads(1)
 CASE = json.loads(sys.argv[1])
-RANK = os.environ.get("RANK", "0")
-kept = []
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -48,17 +47,16 @@ def digest(tensors):
 
 
 def log(line):
-    with open(f"trained-{RANK}.log", "a") as file:
+    with open(f"trained-{os.environ.get('LOCAL_RANK', '0')}.log", "a") as file:
         print(line, file=file)
 
 
 def end_of_step(step):
     """Asks for a save as the supervisor would, so that a test chooses the very step."""
     if step in CASE.get("stops", []) and "MEMWARDEN_DESK" in os.environ:
-        os.symlink("1", f"{os.environ['MEMWARDEN_DESK']}/save")
+        with contextlib.suppress(FileExistsError):
+            os.symlink("1", f"{os.environ['MEMWARDEN_DESK']}/save")
     if step == CASE.get("sigterm") and "MEMWARDEN_DESK" in os.environ:
         os.killpg(0, signal.SIGTERM)
         time.sleep(0.5)
-    if leak := int(os.environ.get("LEAK_KIB", "0")):
-        kept.append(b"x" * (leak << 10))
     time.sleep(float(os.environ.get("PAUSE_S", "0")))

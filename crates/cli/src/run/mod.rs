@@ -10,6 +10,8 @@ pub mod signals;
 #[cfg(target_os = "linux")]
 mod supervise;
 #[cfg(target_os = "linux")]
+mod termination_log;
+#[cfg(target_os = "linux")]
 pub mod witness;
 
 use clap::builder::FalseyValueParser;

@@ -55,6 +55,7 @@ impl Session {
             })];
             observers.extend(options.on_alert.map(|command| alert_hook(command, sender.clone())));
             observers.extend(metrics);
+            observers.extend(super::termination_log::observer());
             Ledger::new(recorder, observers)
         })?;
         Ok(Self { watcher, voice, folder, quiet })

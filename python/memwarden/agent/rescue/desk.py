@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal
 import os
+import sys
 import time
 from contextlib import suppress
 
@@ -56,6 +57,13 @@ def say(kind: str, body: object) -> None:
         if link.send(kind, body):
             return
         time.sleep(0.01)
+
+
+def note(text: str) -> None:
+    say("note", text)
+    # A watcher inside the job records notes, but does not print them.
+    if "MEMWARDEN_DESK" not in os.environ:
+        print(f"memwarden: note: {text}", file=sys.stderr)
 
 
 def tell(kind: str, **fields: object) -> None:

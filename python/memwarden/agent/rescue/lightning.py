@@ -143,7 +143,6 @@ class Fit:
                 training.inexact(reason)
             # It was started before its sampler knew the epoch.
             fetcher.teardown()
-            feed.states.clear()
             feed.resume(saved["data"])
             feed.new_epoch()
             iter(fetcher)

@@ -62,16 +62,18 @@ class Feed:
 
     def new_epoch(self) -> None:
         """The sampler may be seeded when the loader starts, or when it is first asked for an index."""
+        # The Trainer begins an epoch before it starts the loader, and both come here.
+        if self.resumed is not None and self.resumed.get("replayed") and (self.ordered or self.loader is None):
+            self.resumed = None
         self.ordered = self.received = 0
         self.marks = {}
         kept = self.loader is not None and self.loader.persistent_workers and self.loader.num_workers > 0
         self.states = {worker: [(-1, states[-1][1])] for worker, states in self.states.items() if kept}
-        if self.resumed is not None and self.resumed.get("replayed"):
-            self.resumed = None
         self.mark("start")
 
     def mark(self, moment: str) -> None:
-        if self.resumed is not None and self.resumed["used"] + len(self.resumed["marks"]) > 1:
+        # An epoch that had drawn nothing when it was saved just goes on from the state at the save.
+        if self.resumed is not None and (self.resumed["used"] or "first index" in self.resumed["marks"]):
             self._restore(self.resumed["marks"].get(moment))
         self.marks[moment] = self._capture()
 
@@ -123,6 +125,7 @@ class Feed:
     def resume(self, position: dict[str, Any]) -> None:
         """Call it before the epoch starts, and `replay` once its iterator exists."""
         self.resumed = position
+        self.states = {worker: [(-1, state)] for worker, state in position["workers"].items()}
         _were_persistent[:] = position["persistent"]
 
     def replay(self, batches: Iterator[object]) -> None:
@@ -152,7 +155,9 @@ def _is_plain(loader: Any) -> bool:
     # A worker that is not forked understands orders only if it too gets the agent.
     agent = os.path.dirname(os.path.dirname(link.__file__))
     has_agent = agent in os.environ.get("PYTHONPATH", "") and "MEMWARDEN_DESK" in os.environ
-    return bool(getattr(loader, "in_order", True)) and (has_agent or loader.num_workers == 0)
+    context = loader.multiprocessing_context or sys.modules["multiprocessing"]
+    method = context.get_start_method(allow_none=True) or sys.modules["multiprocessing"].get_all_start_methods()[0]
+    return bool(getattr(loader, "in_order", True)) and (has_agent or method == "fork" or loader.num_workers == 0)
 
 
 def _likeness(loader: Any) -> object:

@@ -21,6 +21,8 @@ from .sigterm import Shield
 AGREE_EVERY_S = 0.2
 MOST_STEPS_BETWEEN = 100
 SUPERVISOR_ANSWERS_WITHIN_S = 10.0
+# With no supervisor, the watcher is a thread of this process.
+RECORDED_WITHIN_S = 0.5
 FOR_MEMORY, FOR_SIGTERM = 1, 2
 
 
@@ -29,7 +31,7 @@ def decline(reason: str) -> None:
 
 
 def inexact(reason: str) -> None:
-    desk.say("note", f"the resumed job may differ from one that never stopped: {reason}")
+    desk.note(f"the resumed job may differ from one that never stopped: {reason}")
 
 
 def begin(trainer: str, beside: str | None = None, obstacle: str | None = None) -> Training | None:
@@ -57,10 +59,10 @@ def begin(trainer: str, beside: str | None = None, obstacle: str | None = None) 
 
 class Training:
     def __init__(self, trainer: str, plan: dict[str, Any], ranks: Ranks, beside: str | None) -> None:
-        self.trainer, self.ranks, self.supervisor = trainer, ranks, int(plan["supervisor"])
+        self.trainer, self.ranks, self.supervisor = trainer, ranks, plan["supervisor"]
         # A launcher's own arguments, such as addresses, change when a job is requeued; the script's don't.
         command = hashlib.sha256(repr([os.path.basename(sys.argv[0]), *sys.argv[1:]]).encode()).hexdigest()[:16]
-        self.identity: dict[str, object] = {"trainer": trainer, "ranks": ranks.count, "arguments": command}
+        self.identity: dict[str, object] = {"trainer": trainer, "ranks": ranks.count, "arguments": plan.get("arguments", command)}
         self.home = ranks.from_first("home", self._choose_home(plan, beside))
         self.resume = ranks.from_first("resume", self._choose_save(plan)) or None
         self.step = int(saves.manifest(self.resume)["step"]) if self.resume else 0
@@ -74,14 +76,14 @@ class Training:
         homes = [plan["home"], beside and os.path.join(os.path.abspath(beside), "saves"), plan["last_resort"]]
         home = str(next((home for home in homes if home and saves.is_usable(home)), ""))
         if home and plan["home"] and home != plan["home"] and self.ranks.rank == 0:
-            desk.say("note", f"--out is memory-backed or can't be written to, so saves go to {home}")
+            desk.note(f"--out is memory-backed or can't be written to, so saves go to {home}")
         return home
 
     def _choose_save(self, plan: dict[str, Any]) -> str:
         ours = [folder for folder in plan["earlier"] if saves.manifest(folder).get("job") == self.identity]
         if plan["earlier"] and not ours and self.ranks.rank == 0:
             reason = "it was made with other arguments, or another number of ranks"
-            desk.say("note", f"{plan['earlier'][0]} is not resumed from: {reason}")
+            desk.note(f"{plan['earlier'][0]} is not resumed from: {reason}")
         if plan["resume"] and not saves.manifest(plan["resume"]):
             raise RuntimeError(f"memwarden cannot resume: {plan['resume']} was removed since the restart")
         return str(plan["resume"] or next(iter(ours), ""))
@@ -168,10 +170,15 @@ class Training:
                 desk.tell("failed", reason=f"{problem or 'another rank could not save'}; the job goes on unsaved")
                 return self.end()
         terminated = self.ranks.anyone(desk.has("terminate"))
-        note = {"folder": folder, "seconds": round(time.monotonic() - started, 3), "terminated": terminated}
-        desk.put("leaving", json.dumps(note))
-        desk.ring(self.supervisor)
-        desk.wait_for("go", SUPERVISOR_ANSWERS_WITHIN_S)
+        seconds = round(time.monotonic() - started, 3)
+        if self.supervisor is None:
+            size = sum(saves.manifest(folder).get("files", {}).values())
+            desk.tell("saved", step=step, folder=folder, bytes=size, seconds=seconds)
+            time.sleep(RECORDED_WITHIN_S)
+        else:
+            desk.put("leaving", json.dumps({"folder": folder, "seconds": seconds, "terminated": terminated}))
+            desk.ring(self.supervisor)
+            desk.wait_for("go", SUPERVISOR_ANSWERS_WITHIN_S)
         leave()
 
 

@@ -6,8 +6,6 @@ mod desk;
 pub mod family;
 mod options;
 #[cfg(target_os = "linux")]
-mod saves;
-#[cfg(target_os = "linux")]
 mod tries;
 
 pub use options::Options;

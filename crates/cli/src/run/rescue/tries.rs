@@ -4,13 +4,13 @@
 use super::Options;
 use super::desk::{self, Desk, Leaving, Plan};
 use super::family::{Family, ShmFiles};
-use super::saves::{self, Save};
 use crate::run::signals;
 use memwarden_judge::Fact;
 use memwarden_judge::event::End;
 use memwarden_judge::rescue::{Rescue, SAVED_STATUS};
 use memwarden_judge::size::format_span;
 use memwarden_watch::recording::default_home;
+use memwarden_watch::saves::{self, Save};
 use memwarden_watch::{Link, Rescuer, Sender};
 use std::path::{Path, PathBuf};
 use std::process::Command;
