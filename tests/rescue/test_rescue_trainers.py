@@ -1,5 +1,6 @@
 """A rescued trainer sees the same batches, and ends with the same weights, as one that never stopped."""
 
+import json
 import subprocess
 
 import pytest
@@ -90,3 +91,45 @@ def test_sigterm_to_every_process_gets_a_save(tmp_path, script, workers):
     assert "finished" not in (rescued / "trained-0.log").read_text()
     assert rescue(rescued, command).returncode == 0
     assert (rescued / "trained-0.log").read_text() == (unbroken / "trained-0.log").read_text()
+
+
+OWN_CHECKPOINTS = {"save_strategy": "steps", "save_steps": 5, "save_total_limit": 1}
+
+
+def step_of(checkpoint):
+    """It raises unless the weights and the optimizer can be read."""
+    import safetensors.torch
+    import torch
+
+    safetensors.torch.load_file(checkpoint / "model.safetensors")
+    torch.load(checkpoint / "optimizer.pt")
+    return json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
+
+
+@slow
+def test_a_kill_during_the_save_leaves_the_users_checkpoint(tmp_path):
+    done = rescue(tmp_path, job("with_trainer", {"stops": [7], "killed_saving": 7, "settings": OWN_CHECKPOINTS}))
+    assert (done.returncode, done.report["restarts"]) == (137, 0)
+    assert [step_of(checkpoint) for checkpoint in (tmp_path / "output").iterdir()] == [5]
+    assert list(tmp_path.glob("out/saves/*/*/optimizer.pt")) and not list(tmp_path.glob("out/saves/*/*.json"))
+
+
+@slow
+def test_a_full_disk_leaves_the_users_checkpoint_and_the_job(tmp_path):
+    """The job's own checkpoints are at steps 5 and 10, and the disk is all but full from step 7 to step 8."""
+    (disk := tmp_path / "disk").mkdir()
+    image = f"truncate -s 4M {tmp_path}/image && mkfs.ext4 -q -m 0 {tmp_path}/image && mount -o loop {tmp_path}/image {disk}"
+    if subprocess.run(["sh", "-c", image]).returncode != 0:
+        pytest.skip("needs the right to mount a small disk")
+    try:
+        settings = {"save_strategy": "epoch", "gradient_accumulation_steps": 2, "num_train_epochs": 2}
+        (disk / "out").mkdir()
+        (disk / "output").mkdir()
+        for name in ("out", "output"):
+            (tmp_path / name).symlink_to(disk / name)
+        case = {"stops": [7], "filler": str(disk / "filler"), "settings": settings}
+        done = rescue(tmp_path, job("with_trainer", case))
+        assert (done.returncode, done.report["restarts"]) == (0, 0) and "no whole save was made" in done.stderr
+        assert sorted(step_of(checkpoint) for checkpoint in (disk / "output").iterdir()) == [5, 10]
+    finally:
+        subprocess.run(["umount", str(disk)], check=True)

@@ -15,7 +15,7 @@ pub fn headline(rescue: &Rescue) -> Option<String> {
             format!("collecting and emptying caches in pid {pid} gave back {freed} of {pool}")
         }
         Rescue::Asked { reason } => format!("asking the job to save: {reason}"),
-        Rescue::Failed { reason } => format!("the save failed, and will not be resumed from: {reason}"),
+        Rescue::Failed { reason } => format!("no whole save was made: {reason}"),
         Rescue::Saved { step: Some(step), folder: Some(folder), bytes: Some(bytes), seconds } => {
             let (step, size, time) = (format_count(*step), format_size(*bytes), format_span(*seconds));
             format!("saved step {step} ({size} in {time}) to {folder}")
@@ -36,7 +36,7 @@ pub fn message(rescue: &Rescue, summary: &Summary) -> Option<Message> {
         Rescue::Ready { .. } => is_first.then(|| {
             message.with("note", "a restart begins again from the top, so code before training runs again".into())
         }),
-        Rescue::Relieved { .. } => is_first.then(|| message.with("note", "this is repeated while it helps".into())),
+        Rescue::Relieved { .. } => is_first.then(|| message.with("note", "this is repeated only while it helps".into())),
         Rescue::Resumed { .. } if is_first => {
             let lost =
                 "what the script keeps outside the checkpoint, such as its own lists and counters, starts afresh";

@@ -41,6 +41,9 @@ impl Save {
         if std::fs::remove_file(self.folder.join(MANIFEST)).is_ok() {
             let _ = std::fs::remove_dir_all(&self.folder);
             let _ = self.folder.parent().map(std::fs::remove_dir);
+            // One made beside a trainer's output, if that leaves it empty.
+            let beside = self.folder.ancestors().nth(2).filter(|it| it.to_string_lossy().ends_with(".memwarden"));
+            let _ = beside.map(std::fs::remove_dir);
         }
     }
 }

@@ -56,6 +56,11 @@ def end_of_step(step):
     if step in CASE.get("stops", []) and "MEMWARDEN_DESK" in os.environ:
         with contextlib.suppress(FileExistsError):
             os.symlink("1", f"{os.environ['MEMWARDEN_DESK']}/save")
+    if filler := CASE.get("filler"):
+        room = os.statvfs(os.path.dirname(filler))
+        with open(filler, "wb") as file:
+            if step in CASE["stops"]:
+                os.posix_fallocate(file.fileno(), 0, room.f_bavail * room.f_frsize)
     if step == CASE.get("sigterm") and "MEMWARDEN_DESK" in os.environ:
         os.killpg(0, signal.SIGTERM)
         time.sleep(0.5)

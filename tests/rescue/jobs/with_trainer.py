@@ -1,5 +1,7 @@
 """A small job for the Hugging Face Trainer. Its argument is the case, as JSON."""
 
+import os
+
 import torch
 from common import CASE, Noisy, Stream, digest, end_of_step, log, network
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
@@ -20,13 +22,21 @@ class Steps(TrainerCallback):
         end_of_step(state.global_step)
 
 
+class Unlucky(Trainer):
+    def _save_rng_state(self, output_dir):
+        """The weights and the optimizer are written by now."""
+        if self.state.global_step == CASE.get("killed_saving"):
+            os.kill(os.getpid(), 9)
+        super()._save_rng_state(output_dir)
+
+
 set_seed(0)
 settings = {"num_train_epochs": 3, "save_strategy": "no", "learning_rate": 0.01, **CASE.get("settings", {})}
 callbacks = [Steps()]
 if "patience" in CASE:
     # No evaluation but the first counts as an improvement, so the count must survive each restart.
     callbacks.append(EarlyStoppingCallback(CASE["patience"], early_stopping_threshold=1e9))
-trainer = Trainer(
+trainer = Unlucky(
     Model(),
     TrainingArguments(
         "output", per_device_train_batch_size=4, report_to=[], use_cpu=True, disable_tqdm=True, **settings

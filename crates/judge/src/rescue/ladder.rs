@@ -112,8 +112,10 @@ impl Ladder {
         let limit = judge.limit(name).filter(|_| !self.asked)?;
         let ceiling = limit.ceiling() as f64 * if name == HOST { self.host_share } else { 1.0 };
         let pool = self.pools.entry(name.to_owned()).or_default();
-        if let Relief::Awaited { answers_due: 0, freed, .. } = pool.relief {
-            let helped = freed as f64 >= LEAST_RELIEF * ceiling;
+        if let Relief::Awaited { answers_due, freed, .. } = pool.relief
+            && let helped = freed as f64 >= LEAST_RELIEF * ceiling
+            && (helped || answers_due == 0)
+        {
             pool.relief = if helped { Relief::Available } else { Relief::Spent };
             // The sample being gathered still holds the old peak.
             let settled = t + SECONDS_TO_REACT / 2.0;

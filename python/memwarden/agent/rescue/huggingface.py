@@ -77,6 +77,7 @@ class Run:
         if self.saved:
             # The Trainer's own way restores the random state too late, and its workers' not at all.
             self.while_resuming.enter_context(swapped(trainer, _load_rng_state=lambda _: None))
+            self.while_resuming.enter_context(swapped(trainer, get_resumed_dataloader=self.skip))
             self.while_resuming.enter_context(swapped(trainer.args, ignore_data_skip=False, eval_on_start=False))
 
     def skip(self, loader: Any, num_batches: int = 0) -> Any:

@@ -10,6 +10,7 @@ import os
 import sys
 from contextlib import ExitStack
 from functools import wraps
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,14 @@ from . import loaders, training
 from .swaps import swapped, weight_bytes
 
 CHECKPOINT = "lightning.ckpt"
+NEEDED = (
+    "_checkpoint_connector._restore_modules_and_callbacks",
+    "_checkpoint_connector.dump_checkpoint",
+    "_signal_connector._original_handlers",
+    "fit_loop._load_combined_loader_states",
+    "fit_loop.on_iteration_done",
+    "fit_loop.epoch_loop.on_run_start",
+)
 # These write a whole checkpoint into memory first, which a job near its limit can't afford.
 BUFFERING_WRITERS = ("TorchCheckpointIO", "AsyncCheckpointIO")
 
@@ -28,6 +37,9 @@ def install(module: ModuleType) -> None:
     def run_stage(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.state.fn != "fit" or trainer.fast_dev_run:
             return run(trainer, *args, **kwargs)
+        if not _is_known(trainer):
+            training.begin("Lightning", obstacle="this version of Lightning is not supported")
+            return run(trainer, *args, **kwargs)
         with ExitStack() as undo:
             fit = Fit(trainer, undo)
             result = run(trainer, *args, **kwargs)
@@ -38,9 +50,15 @@ def install(module: ModuleType) -> None:
     module.Trainer._run = run_stage
 
 
+def _is_known(trainer: Any) -> bool:
+    try:
+        attrgetter(*NEEDED)(trainer)
+    except AttributeError:
+        return False
+    return True
+
+
 def _obstacle(trainer: Any) -> str | None:
-    if not hasattr(trainer.fit_loop, "on_iteration_done"):
-        return "this version of Lightning is too old"
     if trainer.strategy.restore_checkpoint_after_setup:
         return f"{type(trainer.strategy).__name__} is not supported"
     if "dataloader_iter" in getattr(

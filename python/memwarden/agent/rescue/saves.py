@@ -73,4 +73,6 @@ def remove(folder: str) -> None:
         os.unlink(os.path.join(folder, MANIFEST))
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
-        os.rmdir(os.path.dirname(folder))
+        os.rmdir(home := os.path.dirname(folder))
+        if (beside := os.path.dirname(home)).endswith(".memwarden"):
+            os.rmdir(beside)

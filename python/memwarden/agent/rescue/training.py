@@ -48,13 +48,20 @@ def begin(trainer: str, beside: str | None = None, obstacle: str | None = None) 
         if (spent := desk.read("resumed")) and desk.has("completed"):
             saves.remove(spent)
         obstacle = "it is training a second time, and a restart would repeat the first training and what followed it"
-    if obstacle := obstacle or ranks.roll_call():
+    if obstacle := obstacle or _roll_call(ranks):
         if plan["resume"] and not desk.has("resumed"):
             # Going on would throw the saved steps away.
             raise RuntimeError(f"memwarden cannot resume from {plan['resume']}: {obstacle}")
         decline(obstacle)
         return None
     return Training(trainer, plan, ranks, beside)
+
+
+def _roll_call(ranks: Ranks) -> str | None:
+    try:
+        return ranks.roll_call()
+    except (RuntimeError, AttributeError, ValueError) as error:
+        return f"its process group's store can't hold a roll call ({type(error).__name__})"
 
 
 class Training:

@@ -21,6 +21,8 @@ use std::time::{Duration, Instant};
 const EXIT_PATIENCE: Duration = Duration::from_secs(60);
 /// Trainers are often not our children, so their end is looked for.
 const POLL: Duration = Duration::from_millis(20);
+/// A SIGTERM this soon after another is the same one by another route, as `timeout` sends it.
+const ECHO: Duration = Duration::from_secs(2);
 const SAVED: End = End { exit_code: Some(SAVED_STATUS), signal: None };
 
 /// What lasts for one try.
@@ -151,7 +153,7 @@ impl Tries {
         if signal != libc::SIGTERM {
             return false;
         }
-        if self.current.leaving.is_some() {
+        if self.current.leaving.is_some() || self.current.term_held.is_some_and(|at| at.elapsed() < ECHO) {
             return true;
         }
         if self.current.term_held.take().is_some() {
