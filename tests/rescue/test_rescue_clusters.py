@@ -76,8 +76,10 @@ def test_a_leaking_ray_train_job_finishes(tmp_path, capped):
     # Ray reads its node's memory where a container would show it, and kills at 80% of that.
     inside = capped("4G")
     as_container = f'mount --bind {inside[-1]} /sys/fs/cgroup/memory; "$@"'
-    example = [sys.executable, str(EXAMPLES / "clusters/ray_train.py"), "350", "6", "1"]
+    example = [sys.executable, str(EXAMPLES / "clusters/ray_train.py"), "190", "6", "1"]
     variables = {**os.environ, "RAY_memory_usage_threshold": "0.8", "RAY_USAGE_STATS_ENABLED": "0"}
+    # Otherwise Ray lowers its workers' priority, and on a busy machine they starve.
+    variables["RAY_worker_niceness"] = "0"
     command = [*inside, *isolated(as_container, *example)]
     done = subprocess.run(command, cwd=tmp_path, env=variables, text=True, capture_output=True)
     print(output := done.stdout + done.stderr)

@@ -76,7 +76,8 @@ class Run:
         self.while_resuming = undo.enter_context(ExitStack())
         if self.saved:
             # The Trainer's own way restores the random state too late, and its workers' not at all.
-            self.while_resuming.enter_context(swapped(trainer, _load_rng_state=lambda _: None))
+            self._load_rng_state = trainer._load_rng_state
+            undo.enter_context(swapped(trainer, _load_rng_state=lambda _: None))
             self.while_resuming.enter_context(swapped(trainer, get_resumed_dataloader=self.skip))
             self.while_resuming.enter_context(swapped(trainer.args, ignore_data_skip=False, eval_on_start=False))
 
@@ -122,7 +123,7 @@ class Run:
         if self.feed is not None:
             if self.saved:
                 self.while_resuming.close()
-                self.trainer._load_rng_state(self.checkpoint)
+                self._load_rng_state(self.checkpoint)
                 self.feed.replay(batches)
                 self.used, self.saved = self.saved["data"]["used"], None
             elif self.trainer.state.global_step > 0:

@@ -14,13 +14,14 @@ from .. import link
 SAVED_STATUS = 75
 
 
-def leave() -> NoReturn:
+def leave(*, exit_handlers: bool) -> NoReturn:
     """An exception would run the script's `except` and `finally` blocks, which may publish a half-trained model
     or carry on. So this does only what the interpreter does at its end: exit handlers, and buffered files."""
     try:
         # A fork's handlers and buffers are its parent's.
         if not link.forked:
-            atexit._run_exitfuncs()
+            if exit_handlers:
+                atexit._run_exitfuncs()
             _flush_files()
     finally:
         os._exit(SAVED_STATUS)

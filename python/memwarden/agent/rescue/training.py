@@ -69,7 +69,11 @@ class Training:
         self.trainer, self.ranks, self.supervisor = trainer, ranks, plan["supervisor"]
         # A launcher's own arguments, such as addresses, change when a job is requeued; the script's don't.
         command = hashlib.sha256(repr([os.path.basename(sys.argv[0]), *sys.argv[1:]]).encode()).hexdigest()[:16]
-        self.identity: dict[str, object] = {"trainer": trainer, "ranks": ranks.count, "arguments": plan.get("arguments", command)}
+        self.identity: dict[str, object] = {
+            "trainer": trainer,
+            "ranks": ranks.count,
+            "arguments": plan.get("arguments", command),
+        }
         self.home = ranks.from_first("home", self._choose_home(plan, beside))
         self.resume = ranks.from_first("resume", self._choose_save(plan)) or None
         self.step = int(saves.manifest(self.resume)["step"]) if self.resume else 0
@@ -186,7 +190,8 @@ class Training:
             desk.put("leaving", json.dumps({"folder": folder, "seconds": seconds, "terminated": terminated}))
             desk.ring(self.supervisor)
             desk.wait_for("go", SUPERVISOR_ANSWERS_WITHIN_S)
-        leave()
+        # Ray's own handler shuts its worker down under the threads that still use it.
+        leave(exit_handlers=self.supervisor is not None)
 
 
 def _attempt(action: Callable[[], object]) -> str | None:
