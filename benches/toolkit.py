@@ -18,8 +18,10 @@ ROUNDS = 21
 
 
 def microseconds(statements, names, number):
-    """Rounds take turns, so that a busy moment falls on every statement alike."""
-    timers = {label: timeit.Timer(statement, globals=names) for label, statement in statements.items()}
+    """CPU time. Rounds take turns, so that a busy moment falls on every statement alike."""
+    timers = {
+        label: timeit.Timer(statement, timer=time.thread_time, globals=names) for label, statement in statements.items()
+    }
     rounds = [{label: timer.timeit(number) / number for label, timer in timers.items()} for _ in range(ROUNDS)]
     return {label: 1e6 * statistics.median(times[label] for times in rounds) for label in statements}
 

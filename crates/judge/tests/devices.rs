@@ -160,6 +160,13 @@ fn retained_tensors_and_graphs_from_one_census() {
 }
 
 #[test]
+fn a_small_leak_that_was_forecast_is_blamed_on_a_nearly_full_device() {
+    let mut trace = Trace::default();
+    trace.steps(500, 10.0, |step| (64.0 + step / 100.0, 0.0)).census(kept(5.0, 2000, 0));
+    assert_eq!(trace.refuse(1.0, 79.0, 0.0).kind, CauseKind::RetainedObjects);
+}
+
+#[test]
 fn a_large_holder_that_never_grew_is_listed_and_not_blamed() {
     let mut trace = Trace::default();
     trace.steps(50, 10.0, |_| (46.0, 0.0)).census(kept(40.0, 1000, 0));

@@ -12,6 +12,8 @@ use crate::finding::CauseKind;
 const BLAME: f64 = 0.1;
 /// Stray contexts are pure waste, so less of them is enough.
 const BLAME_STRAYS: f64 = 0.01;
+/// A job that began nearly full dies of a small leak.
+const BLAME_FORESEEN: f64 = 0.02;
 
 const FIX_STRAYS: &str = "call `torch.cuda.set_device(local_rank)` before any other CUDA call, and load checkpoints \
                           with `map_location=\"cpu\"`";
@@ -101,7 +103,9 @@ impl Case<'_> {
 
     /// Tensors that piled up from step to step.
     fn kept(&self, scene: &Scene) -> Option<(f64, Found)> {
-        let (error, least) = (scene.error, BLAME * scene.limit);
+        let error = scene.error;
+        let was_forecast = self.judge.trends().any(|(pool, _)| pool == error.pool);
+        let least = scene.limit * if was_forecast { BLAME_FORESEEN } else { BLAME };
         let growth = self.evidence.live_growth(&error.pool, error.pid, self.window.since);
         let censuses = self.evidence.device_censuses(&error.pool, error.pid);
         let lengthened = match censuses[..] {
@@ -166,7 +170,9 @@ impl Case<'_> {
     fn account(&self, scene: &Scene) -> String {
         let Scene { error, shares, .. } = *scene;
         let roles = error.roles.unwrap_or_default();
+        // The error's text rounds its figures, so a sliver of a remainder is not real.
         let other = error.allocated_bytes.saturating_sub(roles.total());
+        let other = if other < error.allocated_bytes / 200 { 0 } else { other };
         let census = self.evidence.device_censuses(&error.pool, error.pid).pop().filter(|_| error.roles.is_some());
         let named = census.map(|census| holders(census, (0.05 * other as f64).max(1.0))).unwrap_or_default();
         let named: Vec<_> = named
