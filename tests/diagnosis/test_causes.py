@@ -27,7 +27,7 @@ def assert_names(name, cause, kind, holder):
     ("name", "limit", "kind", "holder"),
     [
         case("open_figures", "500M", "retained_objects", "figs", slow=True),
-        case("lingering_cycles", "380M", "reference_cycles"),
+        case("lingering_cycles", "380M", "reference_cycles", slow=True),
         case("cycled_batches", "260M", "retained_objects", "endless", slow=True),
         case("slow_consumer", "260M", "retained_objects", "prefetcher.ready"),
         case("cached_method", "260M", "retained_objects", "Document.length", slow=True),

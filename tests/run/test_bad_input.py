@@ -85,7 +85,7 @@ def test_format_1_opens_whole():
 
 def test_a_torn_recording_keeps_its_whole_events(tmp_path):
     text = FORMAT_1.read_bytes()
-    (tmp_path / "torn.jsonl").write_bytes(text[: text.index(b'{"oom_kill"') + 5])
+    (tmp_path / "torn.jsonl").write_bytes(text[: text.index(b'"kind":"threshold"')])
     report = json.loads(memwarden("report", tmp_path, "--json").stdout)
     assert (report["outcome"], report["causes"][0]["holder"]) == ("unknown", "evaluator.samples")
     assert "torn" in report["notes"][0]

@@ -36,7 +36,9 @@ pub fn message(rescue: &Rescue, summary: &Summary) -> Option<Message> {
         Rescue::Ready { .. } => is_first.then(|| {
             message.with("note", "a restart begins again from the top, so code before training runs again".into())
         }),
-        Rescue::Relieved { .. } => is_first.then(|| message.with("note", "this is repeated only while it helps".into())),
+        Rescue::Relieved { .. } => {
+            is_first.then(|| message.with("note", "this is repeated only while it helps".into()))
+        }
         Rescue::Resumed { .. } if is_first => {
             let lost =
                 "what the script keeps outside the checkpoint, such as its own lists and counters, starts afresh";

@@ -71,3 +71,9 @@ pub fn suffer(signal: i32) {
         libc::signal(signal, disposition);
     }
 }
+
+/// A group that began outside our PID namespace reads as 0, which rustix refuses.
+pub fn shares_our_group(pid: u32) -> bool {
+    // SAFETY: the calls take and return integers.
+    unsafe { libc::getpgid(pid as i32) == libc::getpgrp() }
+}

@@ -9,7 +9,7 @@ use super::{Options, inherited, signals};
 use memwarden_judge::event::End;
 use memwarden_sensors::Host;
 use memwarden_watch::{Link, Root};
-use rustix::process::{Pid, WaitOptions, getpgid, getpgrp, getpid, set_child_subreaper, wait};
+use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -164,7 +164,7 @@ impl Supervisor {
             self.asked_to_stop = Some(number).filter(|_| number != libc::SIGCONT);
         }
         let widespread = self.witness.as_mut().map_or(signal.sender.is_none(), |witness| witness.also_got(number));
-        let in_our_group = getpgid(Pid::from_raw(self.job as i32)) == Ok(getpgrp());
+        let in_our_group = signals::shares_our_group(self.job);
         let from_within = signal.sender.is_some_and(|sender| sender == self.job || sender == std::process::id());
         if !(from_within || (widespread && in_our_group)) {
             signals::send(self.job, number);

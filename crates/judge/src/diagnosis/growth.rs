@@ -1,5 +1,6 @@
 //! Splitting the host's growth, as seen from outside, among processes and kinds of page.
 
+use super::Evidence;
 use crate::evidence::{ProcessUse, Snapshot};
 
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +39,8 @@ pub struct Growth<'a> {
 }
 
 impl<'a> Growth<'a> {
-    pub fn of(snapshots: &'a [(f64, Snapshot)], window: Window) -> Option<Self> {
+    pub fn of(evidence: &'a Evidence, window: Window) -> Option<Self> {
+        let snapshots = &evidence.snapshots;
         let index = |limit| snapshots.partition_point(|(t, _)| *t < limit);
         let snapshots = snapshots.get(index(window.since)..index(window.until))?;
         let (first, last) = (&snapshots.first()?.1, &snapshots.last()?.1);
@@ -46,8 +48,15 @@ impl<'a> Growth<'a> {
             snapshots.iter().filter_map(|(t, snapshot)| Some((*t, value(snapshot)? as f64))).collect()
         };
         let rate_of = |value: &dyn Fn(&Snapshot) -> u64| floor_rate(&series(&|snapshot| Some(value(snapshot))));
-        let total = Some(rate_of(&|it| it.used)).filter(|&total| total > 0.0)?;
-        let (own, shared, kernel) = (rate_of(&|it| it.own), rate_of(&|it| it.shared), rate_of(&|it| it.kernel));
+        let (mut total, own) = (rate_of(&|it| it.used), rate_of(&|it| it.own));
+        let (mut shared, mut kernel) = (rate_of(&|it| it.shared), rate_of(&|it| it.kernel));
+        if evidence.job_only {
+            let mapped = rate_of(&|it| it.processes.iter().map(|process| process.2).max().unwrap_or(0));
+            let copied = rate_of(&|it| it.maybe_copied).min(total - own - shared);
+            (shared, kernel) = (shared.min(mapped).max(0.0), 0.0);
+            total = own + shared + copied.max(0.0);
+        }
+        let total = Some(total).filter(|&total| total > 0.0)?;
         let more_processes = rate_of(&|it| it.count.into()) * window.seconds() >= 2.5;
 
         let mut growers = Vec::new();

@@ -36,6 +36,8 @@ pub struct Found {
 /// The evidence so far, in bounded memory.
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
+    /// No limit is at stake, as in a trial run, so what other programs do is beside the point.
+    pub job_only: bool,
     snapshots: Vec<(f64, Snapshot)>,
     surveys: Vec<(f64, Survey)>,
     censuses: Vec<(f64, Census)>,
@@ -91,7 +93,7 @@ impl Evidence {
 
     /// The processes that grew, most first.
     pub fn suspects(&self, window: Window) -> Vec<u32> {
-        let growers = Growth::of(&self.snapshots, window).map(|growth| growth.growers).unwrap_or_default();
+        let growers = Growth::of(self, window).map(|growth| growth.growers).unwrap_or_default();
         growers.iter().map(|grower| grower.pid).collect()
     }
 
@@ -101,16 +103,13 @@ impl Evidence {
 
     /// Whether much of the growth is not in the sizes of the job's processes.
     pub fn has_unseen_growth(&self, window: Window) -> bool {
-        Growth::of(&self.snapshots, window).is_some_and(|growth| growth.unseen > LEAST_SHARE * growth.total)
+        Growth::of(self, window).is_some_and(|growth| growth.unseen > LEAST_SHARE * growth.total)
     }
 
     /// Whether the job's own memory gained `least` bytes, and in both halves of the window: a warm-up has not.
     pub fn grew_throughout(&self, window: Window, least: f64) -> bool {
         let middle = window.since + window.seconds() / 2.0;
-        let gain = |half: Window| {
-            let of_job = |it: Growth| it.total - if it.last.maybe_copied > 0 { 0.0 } else { it.unseen };
-            Growth::of(&self.snapshots, half).map_or(0.0, of_job) * half.seconds()
-        };
+        let gain = |half: Window| Growth::of(self, half).map_or(0.0, |growth| growth.total) * half.seconds();
         let (earlier, later) = (gain(Window { until: middle, ..window }), gain(Window { since: middle, ..window }));
         earlier.min(later) >= least / 2.0 && later >= 0.25 * earlier
     }
@@ -142,7 +141,7 @@ impl Case<'_> {
         if let Some(spike) = self.rising_peaks() {
             return vec![spike];
         }
-        let Some(growth) = Growth::of(&self.evidence.snapshots, self.window) else { return Vec::new() };
+        let Some(growth) = Growth::of(self.evidence, self.window) else { return Vec::new() };
         let mut found = self.inside(&growth);
         found.extend(self.outside(&growth));
         found

@@ -84,6 +84,11 @@ impl Investigation {
         }
     }
 
+    /// A trial run's growth may be too slight, beside the limit, to count as movement.
+    pub fn wants_detail(&self) -> bool {
+        self.diagnose
+    }
+
     pub fn stop_tracing(&self) {
         self.tracer.iter().for_each(Tracer::stop);
     }
@@ -97,6 +102,7 @@ impl Investigation {
         if self.diagnose {
             self.inquiry.take_if(|inquiry| inquiry.since < origin);
         }
+        scene.ledger.evidence.job_only = self.diagnose && trend.is_none();
         let (since, gap_s) = match trend {
             Some(trend) => (trend.since, (trend.eta_s / 12.0).clamp(0.4, 600.0)),
             None if self.diagnose && t > origin + 2.0 => (origin + 0.5, 1.0),
@@ -126,6 +132,9 @@ impl Investigation {
         scene.ledger.publish(t, Fact::Survey(survey(scene.job, scene.host, unseen)));
         let mut suspects = scene.ledger.evidence.suspects(window);
         suspects.truncate(MOST_SUSPECTS);
+        if suspects.is_empty() && scene.ledger.evidence.job_only {
+            suspects.extend(scene.job.largest().map(|(pid, _)| pid));
+        }
 
         // Stacks are watched between censuses, not during them.
         let traced = suspects.first().copied().or(scene.job.last_riser.filter(|_| of_peaks));
@@ -207,6 +216,7 @@ impl Investigation {
         let outcome = scene.ledger.summary.outcome;
         let causes =
             if outcome == Outcome::OomKilled || (outcome == Outcome::Failed && scene.ledger.evidence.has_crash()) {
+                scene.ledger.evidence.job_only = false;
                 scene.ledger.publish(t, Fact::Survey(survey(scene.job, scene.host, false)));
                 let Ledger { evidence, judge, summary, .. } = &*scene.ledger;
                 located(&scene, evidence.explain_death(judge, summary))

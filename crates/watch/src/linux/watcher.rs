@@ -229,10 +229,14 @@ impl Watch {
         [0, 1].map(|index| sources.get(index).is_some_and(|source| !source.revents().is_empty()))
     }
 
+    fn is_calm(&self, t: f64) -> bool {
+        self.host.gauge.is_calm(t) && !self.others_moving && !self.investigation.wants_detail()
+    }
+
     /// Returns the seconds until the next tick.
     fn tick(&mut self, t: f64) -> f64 {
         // Scans keep to a share of the time, so that a job of many processes is scanned less often.
-        let calm = self.host.gauge.is_calm(t) && !self.others_moving;
+        let calm = self.is_calm(t);
         let scan_interval = match (self.host.is_declared(), calm) {
             (true, true) => (1500.0 * self.scan_cost_s).min(5.0),
             (true, false) => (200.0 * self.scan_cost_s).min(5.0),
@@ -271,7 +275,7 @@ impl Watch {
         let safe_s = self.host.reading.headroom() as f64 / FILL_BYTES_PER_S;
         let wanted_s = if busy {
             0.05
-        } else if self.others_moving {
+        } else if self.others_moving || self.investigation.wants_detail() {
             interval.min(0.2)
         } else {
             interval
@@ -321,7 +325,7 @@ impl Watch {
         let unseen = self.job.tree.members().values().map(|member| member.unseen_peak).max();
         self.host.add_unseen_peak(unseen.unwrap_or(0));
         let (taken, high) = self.snapshot;
-        let interval = (t / 60.0).clamp(if self.host.gauge.is_calm(t) { 5.0 } else { 0.3 }, 900.0);
+        let interval = (t / 60.0).clamp(if self.is_calm(t) { 5.0 } else { 0.3 }, 900.0);
         let used = self.host.used();
         if t - taken >= interval || used > high + self.host.reading.limit_bytes / 50 {
             self.snapshot = (t, high.max(used));

@@ -63,7 +63,8 @@ def _count(census: dict[str, Any], files: list[str], walk: Walk, stages: int, un
     thorough = stages > 1
     if walk.on_host:
         census.update(heap.caches())
-    unreachable = garbage.find(walk.budget) if thorough or not census["collector_enabled"] else None
+    collecting = census["collector_enabled"]
+    unreachable = garbage.find(walk.budget, collecting) if thorough or not collecting else None
     namespaces, frames = roots.user_namespaces(), [*roots.frames(), *unwound]
     files.extend(roots.source_files(namespaces, frames))
     sample = THOROUGH_SAMPLE if thorough else QUICK_SAMPLE

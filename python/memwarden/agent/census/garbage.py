@@ -25,9 +25,9 @@ LISTING_BYTES, FORKED_LISTING_BYTES = 9, 200
 _COLLECTIONS = frozenset(map(id, (dict, list, tuple, set, frozenset, deque, OrderedDict, defaultdict)))
 
 
-def find(budget: Budget) -> list[tuple[Any, float]] | None:
+def find(budget: Budget, collecting: bool) -> list[tuple[Any, float]] | None:
     """Each unreachable object with the number that it stands for; None if looking would cost too much."""
-    room = budget.bytes_left() // 2
+    room = budget.bytes_left() * 3 // 4
     if gc.get_count()[0] * (FORKED_LISTING_BYTES if link.forked else LISTING_BYTES) > room:
         return None
     # Memory blocks outnumber the collector's objects about three to one.
@@ -41,7 +41,9 @@ def find(budget: Budget) -> list[tuple[Any, float]] | None:
             weights += [weight] * len(chosen)
             del chosen
             budget.check()
-        return [(objects[index], weights[index]) for index in _unreachable(objects, budget)]
+        found = [(objects[index], weights[index]) for index in _unreachable(objects, budget)]
+        # Finding little among the young says nothing of the old, unless no collection has made any old.
+        return found if old_fit or not collecting or len(found) > PROBE else None
     finally:
         # It was young enough to be listed in itself.
         objects.clear()
