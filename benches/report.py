@@ -1,9 +1,11 @@
-"""How long reports take on generated recordings: python benches/report.py [--nodes N] [--node-days D]
+"""How long reports take on generated recordings: python benches/report.py [--nodes N] [--node-days D] [--runs N]
 
 Uses the `memwarden` on PATH, which should be a release build. Files are read from a warm page cache.
 """
 
 import argparse
+import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -12,11 +14,16 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "views"))
-from recordings import Recording, lost_peaks, month, report
+from recordings import Recording, lost_peaks, month
+
+
+def cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def measure(title, folder, runs):
-    page, seconds = folder.with_suffix(".html"), []
+    page, seconds, cpu_before = folder.with_suffix(".html"), [], cpu_seconds()
     for _ in range(runs):
         began = time.perf_counter()
         subprocess.run(["memwarden", "report", folder, "--html", page], check=True, stdout=subprocess.DEVNULL)
@@ -24,7 +31,8 @@ def measure(title, folder, runs):
     recorded = sum(file.stat().st_size for file in folder.iterdir())
     print(
         f"{title}: {recorded / 1e6:.0f} MB read in {statistics.median(seconds):.2f} s "
-        f"({min(seconds):.2f}-{max(seconds):.2f}, {runs} runs), page {page.stat().st_size / 1e6:.2f} MB"
+        f"({min(seconds):.2f}-{max(seconds):.2f}, {runs} runs), "
+        f"{(cpu_seconds() - cpu_before) / runs:.2f} s of CPU a run, page {page.stat().st_size / 1e6:.2f} MB"
     )
     return page.read_text()
 
@@ -50,16 +58,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=128)
     parser.add_argument("--node-days", type=float, default=30)
+    parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         recording, spikes = month()
-        page = measure("30 days, 64 processes, 8 devices", recording.end().save(Path(scratch, "month")), runs=5)
+        page = measure("30 days, 64 processes, 8 devices", recording.end().save(Path(scratch, "month")), options.runs)
         print(f"  spikes on the page: {len(spikes) - len(lost_peaks(page, spikes))} of {len(spikes)}")
 
         cluster = Path(scratch, "cluster")
         write_cluster(cluster, options.nodes, options.node_days)
-        measure(f"{options.nodes} nodes, {options.node_days:g} days and 64 processes each", cluster, runs=3)
-        print(f"  first failure: {report(cluster)['first_failure']}")
+        page = measure(
+            f"{options.nodes} nodes, {options.node_days:g} days and 64 processes each", cluster, options.runs
+        )
+        print(" ", re.search("<h1>(.*?)</h1>", page)[1])
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ def test_no_survivor_is_blamed_when_the_culprits_recording_is_missing(tmp_path):
     job = report(tmp_path)
     assert (job["first_failure"], job["missing_ranks"]) == (None, [4, 5])
     assert "the first failure is not on record" in memwarden("report", tmp_path).stdout
+    assert report(node(0).work(50).end(signal=6).save(tmp_path / "alone"))["first_failure"] is None
 
 
 def test_a_schedulers_signal_blames_nobody(tmp_path):

@@ -87,7 +87,9 @@ pub fn assign(nodes: &mut [Node], some_missing: bool) -> Option<FirstFailure> {
     }
     let by_steps = nodes.iter().all(|node| node.run.timeline.first_step_s.is_some());
     let failures: Vec<_> = nodes.iter().enumerate().filter_map(|(index, it)| failure(index, it, by_steps)).collect();
-    let first = earliest(&failures, nodes);
+    // With nodes missing, a failure must be plainly this node's own to be called the first.
+    let plain = |it: &Failure| it.sign == Sign::Memory || (it.sign == Sign::Own && nodes.len() > 1);
+    let first = earliest(&failures, nodes).filter(|first| !some_missing || plain(first));
     for failure in &failures {
         nodes[failure.node].role = match (failure.sign, first) {
             (_, Some(first)) if first.node == failure.node => Some(Role::First),
@@ -101,7 +103,7 @@ pub fn assign(nodes: &mut [Node], some_missing: bool) -> Option<FirstFailure> {
     let mut rivals = failures.iter().filter(|it| it.sign == first.sign && it.node != first.node);
     let lead = |rival: &Failure, clock: usize| rival.clocks[clock] - first.clocks[clock];
     let clear = rivals.all(|rival| lead(rival, 1) > 1.0 && (by_steps || lead(rival, 0) > 0.0));
-    let certain = clear && !(some_missing && first.sign == Sign::Unexplained);
+    let certain = clear && (!some_missing || first.sign == Sign::Memory);
     let node = &nodes[first.node];
     let summary = &node.run.summary;
     let rank = first.pid.and_then(|pid| summary.processes.get(&pid)?.rank);

@@ -11,6 +11,7 @@ use crate::devices::DeviceError;
 use crate::event::{Event, Fact, HOST, Raised, Sample};
 use crate::evidence::Snapshot;
 use crate::peaks::Peak;
+use crate::rescue::Rescue;
 use share::Share;
 use std::collections::BTreeMap;
 
@@ -140,6 +141,9 @@ impl Timeline {
             Fact::Progress(progress) => {
                 self.first_step_s.get_or_insert(t);
                 self.steps.push(t, Step(progress.step));
+            }
+            Fact::Rescue(Rescue::Saved { step: Some(step), .. } | Rescue::Resumed { step, .. }) => {
+                self.steps.push(t, Step(*step));
             }
             Fact::Snapshot(snapshot) => self.snapshot(t, snapshot, summary),
             Fact::OomKill(kill) if kill.of_job => self.mark(t, Mark::Kill(kill.pid)),

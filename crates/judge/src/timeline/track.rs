@@ -23,10 +23,6 @@ impl<P: Absorb> Track<P> {
         &self.points
     }
 
-    pub fn is_thinned(&self) -> bool {
-        self.stretch_s > 0.0
-    }
-
     pub fn push(&mut self, t: f64, point: P) {
         self.place(t, point);
         if self.points.len() > self.most {

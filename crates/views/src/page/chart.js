@@ -4,6 +4,8 @@
 const MARGIN = { left: 62, right: 10, top: 36, bottom: 24 };
 // Each band has a texture as well as a colour.
 const TEXTURES = ["", "M0 8L8 0", "M0 0L8 8", "M0 4H8", "M4 0V8", "M0 8L8 0M0 0L8 8", "M0 4H8M4 0V8", "M3 4H5"];
+// Where labels compete for room, the later in this list win.
+const LABELS = ["threshold", "restart", "forecast", "saved", "error", "killed"];
 const forecastEnds = data.charts.flatMap((chart) => chart.forecasts.map(([, [t]]) => t));
 const whole = [0, Math.max(data.duration, 0.01, ...forecastEnds.map((t) => Math.min(t, (data.running ? 2 : 1.1) * data.duration)))];
 const shown = { span: whole, bySteps: false };
@@ -103,7 +105,7 @@ class Chart {
     const clip = add(this.svg, "clipPath", { id: `clip${this.number}` });
     add(clip, "rect", { x: MARGIN.left, y: MARGIN.top, width: this.width, height: this.height });
     this.area = add(this.svg, "g", { "clip-path": `url(#clip${this.number})` });
-    this.drawBands(bands, stack);
+    this.drawBands(bands, stack, this.beneathPeaks(bands, lines, traces));
     lines.forEach((series, n) => this.drawLine(series, traces[n], n));
     this.drawLimit(limit, inScale);
     this.drawMoments();
@@ -120,7 +122,7 @@ class Chart {
 
   drawAxes() {
     const [right, bottom] = [MARGIN.left + this.width, MARGIN.top + this.height];
-    for (const bytes of byteTicks(this.top * this.unit)) {
+    for (const bytes of byteTicks(this.top * this.unit, this.height / 32)) {
       const y = this.y(bytes / this.unit);
       add(this.svg, "line", { class: "grid", x1: MARGIN.left, x2: right, y1: y, y2: y });
       add(this.svg, "text", { x: MARGIN.left - 6, y: y + 4, "text-anchor": "end" }, size(bytes).replace(/\.0+ |(\.\d)0 /, "$1 "));
@@ -140,7 +142,17 @@ class Chart {
     return indices.map((index) => `${this.x(this.times[series.times][index]).toFixed(1)},${this.y(value(index)).toFixed(1)}`);
   }
 
-  drawBands(bands, indices) {
+  // Processes are read less often than the pool, and the line between two readings must not rise above its peaks.
+  beneathPeaks(bands, lines, traces) {
+    const n = lines.findIndex((series) => series.shape === "line");
+    if (!bands.length || n < 0 || bands[0].times === lines[n].times) return this.area;
+    const peaks = this.points(lines[n], traces[n], (index) => lines[n].values[index]);
+    const feet = this.points(lines[n], [traces[n].at(-1), traces[n][0]], () => 0);
+    add(add(this.svg, "clipPath", { id: `peaks${this.number}` }), "polygon", { points: [...peaks, ...feet].join(" ") });
+    return add(this.area, "g", { "clip-path": `url(#peaks${this.number})` });
+  }
+
+  drawBands(bands, indices, parent) {
     const sum = (count) => (index) => bands.slice(0, count).reduce((total, band) => total + band.values[index], 0);
     bands.forEach((band, n) => {
       const [id, colour] = [`band${this.number}-${n}`, `var(--c${n % 8})`];
@@ -148,7 +160,7 @@ class Chart {
       add(pattern, "rect", { width: 8, height: 8, fill: colour, opacity: 0.35 });
       if (n > 0) add(pattern, "path", { d: TEXTURES[n % 8], stroke: colour, "stroke-width": 1.3 });
       const outline = [...this.points(band, indices, sum(n + 1)), ...this.points(band, indices, sum(n)).reverse()];
-      add(this.area, "polygon", { points: outline.join(" "), fill: `url(#${id})` });
+      add(parent, "polygon", { points: outline.join(" "), fill: `url(#${id})` });
       this.key(band.name, "rect", { fill: `url(#${id})`, stroke: colour });
     });
   }
@@ -180,7 +192,8 @@ class Chart {
   // Labels take two rows. One that finds no room is left to the hover and to the list.
   drawMoments() {
     const taken = [[], []];
-    for (const { t, kind } of [...data.moments].reverse().filter(({ t }) => t >= shown.span[0] && t <= shown.span[1])) {
+    const visible = data.moments.filter(({ t }) => t >= shown.span[0] && t <= shown.span[1]);
+    for (const { t, kind } of visible.sort((a, b) => LABELS.indexOf(b.kind) - LABELS.indexOf(a.kind))) {
       const [x, half] = [this.x(t), 3.4 * kind.length + 3];
       const middle = Math.min(x, MARGIN.left + this.width + MARGIN.right - half);
       const row = taken.findIndex((labels) => labels.every(([other, its]) => Math.abs(other - middle) > half + its));

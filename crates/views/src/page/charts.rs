@@ -152,7 +152,13 @@ fn by_process(chart: &mut Chart, Run { summary, timeline }: &Run) -> Vec<Series>
         }
         totals
     };
-    let mut points: Vec<_> = timeline.snapshots.points().iter().map(|(t, it)| (*t, (it, totals(it)))).collect();
+    let mut points: Vec<_> = timeline
+        .snapshots
+        .points()
+        .iter()
+        .filter(|(_, it)| it.count > 0)
+        .map(|(t, it)| (*t, (it, totals(it))))
+        .collect();
     // The last snapshot speaks for as long as the pool stayed that full.
     if let Some(((t, last), host)) = points.last().zip(timeline.pools.get(HOST)) {
         let later = host.levels.points().iter().filter(|(at, _)| at > t);

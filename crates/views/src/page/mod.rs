@@ -13,7 +13,7 @@ use memwarden_judge::event::HOST;
 use memwarden_judge::finding::Cause;
 use memwarden_judge::job::{Job, Run};
 use memwarden_judge::size::{format_count, format_size, format_span};
-use memwarden_judge::text::printable;
+use memwarden_judge::text::{file_name, printable};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
 const MOST_CAUSES: usize = 8;
@@ -122,7 +122,7 @@ fn sentence(text: &str) -> String {
 }
 
 fn heading(title: &str) -> String {
-    title.replacen("host ", "Host ", 1)
+    title.strip_prefix("host ").map_or_else(|| title.to_owned(), |rest| format!("Host {rest}"))
 }
 
 /// Text whose `quoted` parts are code.
@@ -146,8 +146,8 @@ fn cause(cause: &Cause) -> Markup {
             p { (prose(&cause.summary)) }
             @if let (Some(file), Some(line)) = (&cause.file, cause.line) {
                 figure {
-                    figcaption {
-                        (printable(file)) ":" (line)
+                    figcaption title=(printable(file)) {
+                        (printable(file_name(file))) ":" (line)
                         @if let Some(function) = &cause.calling { ", calling " (printable(function)) }
                     }
                     @if let Some(source) = &cause.source { pre { span.faint { (line) "  " } (printable(source)) } }

@@ -76,8 +76,8 @@ function stepTicks(from, to, count) {
   return ticks;
 }
 
-function byteTicks(top) {
-  return multiples(0, top, 2 ** Math.ceil(Math.log2(top / 6)));
+function byteTicks(top, count) {
+  return multiples(0, top, 2 ** Math.ceil(Math.log2(top / count)));
 }
 
 // The indices to draw: the highest in each column of pixels, so that no peak is lost at any zoom.
