@@ -241,6 +241,9 @@ fn tables(job: &Job) -> Markup {
         section {
             details open[processes.len() <= 10] {
                 summary { h2 { "Processes" } @if processes.len() > MOST_PROCESSES { " (the largest " (MOST_PROCESSES) ")" } }
+                @if summary.processes.values().any(|info| info.forked) {
+                    p.faint { "Pages that a fork shares with its parent, or has copied from it, are not counted as its own." }
+                }
                 table {
                     tr { th { "Process" } th.number { "Private peak" } }
                     @for (pid, &bytes) in processes.into_iter().take(MOST_PROCESSES) {
