@@ -5,10 +5,9 @@ import sys
 
 import ray
 import train
+from memwarden.ray import rescued
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
-
-from memwarden.ray import rescued
 
 steps, mib, workers = [*map(int, sys.argv[1:]), *[400, 2, 2][len(sys.argv) - 1 :]]
 # So that workers need no copy of train.py.

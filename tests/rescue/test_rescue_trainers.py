@@ -118,8 +118,8 @@ def test_a_kill_during_the_save_leaves_the_users_checkpoint(tmp_path):
 def test_a_full_disk_leaves_the_users_checkpoint_and_the_job(tmp_path):
     """The job's own checkpoints are at steps 5 and 10, and the disk is all but full from step 7 to step 8."""
     (disk := tmp_path / "disk").mkdir()
-    image = f"truncate -s 4M {tmp_path}/image && mkfs.ext4 -q -m 0 {tmp_path}/image && mount -o loop {tmp_path}/image {disk}"
-    if subprocess.run(["sh", "-c", image]).returncode != 0:
+    image = "truncate -s 4M image && mkfs.ext4 -q -m 0 image && mount -o loop image disk"
+    if subprocess.run(["sh", "-c", image], cwd=tmp_path).returncode != 0:
         pytest.skip("needs the right to mount a small disk")
     try:
         settings = {"save_strategy": "epoch", "gradient_accumulation_steps": 2, "num_train_epochs": 2}

@@ -34,7 +34,12 @@ fn run(job: Job) -> (u32, Option<f64>) {
     let (mut judge, mut ladder, pool) = (Judge::default(), Ladder::new(job.host_share), job.pool.to_owned());
     let limit = Limit { pool: pool.clone(), bytes: LIMIT as u64, ..Limit::default() };
     judge.observe(&Event { t: 0.0, fact: Fact::Limit(limit) });
-    let ready = Rescue::Ready { by: String::new(), memory_bytes: (job.save_share * LIMIT) as u64, disk_bytes: 0 };
+    let ready = Rescue::Ready {
+        by: String::new(),
+        counts_steps: true,
+        memory_bytes: (job.save_share * LIMIT) as u64,
+        disk_bytes: 0,
+    };
     ladder.observe(&Entry { at_s: 0.0, what: ready });
     let (mut reliefs, mut freed) = (0, 0.0);
     for step in 1..=job.steps {
@@ -93,8 +98,23 @@ fn jobs_that_will_not_reach_the_limit_are_left_alone() {
     let full = |_| (0.96, 0.98);
     let levels_off = |step: f64| ((0.3 + step / 1000.0).min(0.88), (0.3 + step / 1000.0).min(0.88));
     let epochs = |step: f64| (0.3 + step % 50.0 / 100.0, 0.31 + step % 50.0 / 100.0);
-    for shape in [full, levels_off, epochs] {
-        assert_eq!(run(Job { shape, ..LEAK }), (0, None));
+    for (name, shape) in [("full", full), ("levels off", levels_off), ("epochs", epochs)] as [(_, fn(_) -> _); 3] {
+        assert_eq!(run(Job { shape, ..LEAK }), (0, None), "{name}");
     }
     assert_eq!(run(Job { steps: 640, ..LEAK }), (0, None));
+}
+
+#[test]
+fn a_long_first_step_is_no_leak() {
+    let (mut judge, mut ladder) = (Judge::default(), Ladder::new(1.0));
+    let limit = Limit { pool: "host".into(), bytes: LIMIT as u64, ..Limit::default() };
+    judge.observe(&Event { t: 0.0, fact: Fact::Limit(limit) });
+    let what = Rescue::Ready { by: String::new(), counts_steps: true, memory_bytes: 0, disk_bytes: 0 };
+    ladder.observe(&Entry { at_s: 0.0, what });
+    for percent in 30..97 {
+        let (t, used) = (f64::from(percent), (f64::from(percent) * LIMIT / 100.0) as u64);
+        let sample = Sample { pool: "host".into(), floor: used, peak: used, ..Sample::default() };
+        judge.observe(&Event { t, fact: Fact::Sample(sample) });
+        assert_eq!(ladder.decide(t, &judge, "host"), None);
+    }
 }

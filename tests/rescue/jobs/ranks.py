@@ -6,7 +6,6 @@ import time
 
 import torch
 import torch.distributed as dist
-
 from memwarden import Guard
 
 dist.init_process_group("gloo")

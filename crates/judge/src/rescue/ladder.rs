@@ -47,6 +47,8 @@ enum Relief {
 
 #[derive(Clone, Debug, Default)]
 struct Pool {
+    /// When start-up ended. What relief did before then says nothing of what it can do since.
+    origin: f64,
     relief: Relief,
     /// When relief last helped, and how fast the pool was growing before.
     relieved: Option<(f64, f64)>,
@@ -55,8 +57,9 @@ struct Pool {
     excursion: f64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Saver {
+    counts_steps: bool,
     memory_bytes: f64,
     seconds: f64,
 }
@@ -78,11 +81,13 @@ impl Ladder {
 
     pub fn observe(&mut self, entry: &Entry) {
         match &entry.what {
-            Rescue::Ready { memory_bytes, disk_bytes, .. } => {
+            Rescue::Ready { counts_steps, memory_bytes, disk_bytes, .. } => {
                 let seconds = self.timed_save_s.unwrap_or(*disk_bytes as f64 / ASSUMED_DISK_BYTES_PER_S);
-                self.saver = Some(Saver { memory_bytes: *memory_bytes as f64, seconds });
+                self.saver = Some(Saver { counts_steps: *counts_steps, memory_bytes: *memory_bytes as f64, seconds });
             }
-            Rescue::Unready { .. } | Rescue::Failed { .. } => (self.saver, self.asked) = (None, false),
+            Rescue::Unready { .. } | Rescue::Failed { .. } | Rescue::Restarted => {
+                (self.saver, self.asked) = (None, false)
+            }
             Rescue::Relieved { pool, freed_bytes, .. } => {
                 if let Some(Relief::Awaited { answers_due, freed, .. }) = self.relief(pool) {
                     (*answers_due, *freed) = (answers_due.saturating_sub(1), freed.saturating_add(*freed_bytes));
@@ -90,10 +95,6 @@ impl Ladder {
             }
             Rescue::Asked { .. } => self.asked = true,
             Rescue::Saved { seconds, .. } => (self.asked, self.timed_save_s) = (true, Some(*seconds)),
-            Rescue::Restarted => {
-                (self.saver, self.asked) = (None, false);
-                self.pools.values_mut().for_each(|pool| *pool = Pool { excursion: pool.excursion, ..Pool::default() });
-            }
             Rescue::Resumed { .. } | Rescue::Stopped { .. } => {}
         }
     }
@@ -111,7 +112,15 @@ impl Ladder {
     pub fn decide(&mut self, t: f64, judge: &Judge, name: &str) -> Option<Action> {
         let limit = judge.limit(name).filter(|_| !self.asked)?;
         let ceiling = limit.ceiling() as f64 * if name == HOST { self.host_share } else { 1.0 };
+        // A first step allocates gradients and the optimizer's state, which looks like the steepest of leaks.
+        let has_steps = judge.pace().latest().is_some_and(|progress| !progress.batches);
+        if !has_steps && self.saver.is_some_and(|saver| saver.counts_steps) {
+            return None;
+        }
         let pool = self.pools.entry(name.to_owned()).or_default();
+        if pool.origin != judge.origin() {
+            *pool = Pool { origin: judge.origin(), excursion: pool.excursion, ..Pool::default() };
+        }
         if let Relief::Awaited { answers_due, freed, .. } = pool.relief
             && let helped = freed as f64 >= LEAST_RELIEF * ceiling
             && (helped || answers_due == 0)
@@ -129,14 +138,17 @@ impl Ladder {
             return None;
         }
 
-        let saver = self.saver.unwrap_or(Saver { memory_bytes: 0.0, seconds: 0.0 });
+        let saver = self.saver.unwrap_or_default();
         let for_save = if [HOST, ADDRESS_SPACE].contains(&name) { saver.memory_bytes } else { 0.0 };
         let reaction = growth(SECONDS_TO_REACT + STEPS_TO_REACT * outlook.step_s);
         let need = peak.max(outlook.floor + for_save + growth(saver.seconds)) + reaction;
         match pool.relief {
             Relief::Available if need + reaction >= (1.0 - ROOM_AT_RELIEF) * ceiling => {
                 pool.relief = Relief::Awaited { at: t, floor: outlook.floor, answers_due: usize::MAX, freed: 0 };
-                (pool.bytes_per_s, pool.excursion) = (outlook.bytes_per_s, peak - outlook.trough);
+                pool.bytes_per_s = outlook.bytes_per_s;
+                if has_steps {
+                    pool.excursion = peak - outlook.trough;
+                }
                 return Some(Action::Relieve { pool: name.to_owned() });
             }
             Relief::Available => return None,

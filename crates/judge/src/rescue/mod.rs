@@ -17,6 +17,9 @@ pub enum Rescue {
     /// From now on the job can be saved.
     Ready {
         by: String,
+        /// It saves between its steps, and not on a signal.
+        #[serde(default)]
+        counts_steps: bool,
         /// The host memory that a save is expected to need, and what it would write.
         memory_bytes: u64,
         disk_bytes: u64,

@@ -42,9 +42,16 @@ impl Outlook {
         let step_s = judge.pace().rate(grown_since, now).map_or(0.0, f64::recip);
         let floor = history.lowest((now - (1.5 * step_s).max(0.2)).max(since), now)?;
         let (mut peak, mut lowest_since) = (floor, floor);
-        for stretch in history.between(since, now).iter().rev() {
+        // A forecast stands for a while after its rise has been released, and says nothing of the next rise.
+        let grown_until = trend.map_or(now, |(_, trend)| trend.at);
+        // Thinning may have merged a peak from before `since` into the first stretch.
+        for stretch in history.between(since, now).iter().rev().take_while(|stretch| stretch.peak.t > since) {
             lowest_since = lowest_since.min(stretch.floor.bytes);
-            let grown = (bytes_per_s * (now - stretch.peak.t.max(grown_since))).min(floor - lowest_since);
+            let grown =
+                (bytes_per_s * (grown_until - stretch.peak.t.max(grown_since))).clamp(0.0, floor - lowest_since);
+            // The top of an earlier, slow rise is no spike that could come on top of this one.
+            let rose_from = if stretch.floor.t <= stretch.peak.t { stretch.floor.bytes } else { stretch.peak.bytes };
+            let grown = if stretch.start < grown_since { grown.min((floor - rose_from).max(0.0)) } else { grown };
             peak = peak.max(stretch.peak.bytes + grown);
         }
         let quarter = (now - grown_since) / 4.0;

@@ -13,7 +13,7 @@ ROLL_CALL_S = 15.0
 class Ranks:
     def __init__(self) -> None:
         dist: Any = sys.modules.get("torch.distributed")
-        self.dist = dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+        self.dist: Any = dist if dist is not None and dist.is_available() and dist.is_initialized() else None
         self.rank: int = self.dist.get_rank() if self.dist else 0
         self.count: int = self.dist.get_world_size() if self.dist else 1
         self.store: Any = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from typing import Any
 
@@ -59,8 +60,7 @@ def end_by_force(iterator: Any) -> None:
     """Has `terminate` work on shielded workers. It was as abrupt before: PyTorch's handler calls `_exit`."""
     import weakref
 
-    from torch.utils.data._utils import signal_handling
-
+    signal_handling = sys.modules["torch.utils.data._utils.signal_handling"]
     reference = weakref.ref(iterator)
 
     def terminator(pid: int) -> Any:

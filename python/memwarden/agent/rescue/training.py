@@ -111,7 +111,7 @@ class Training:
             return decline(f"its nodes don't share {self.home}; give --out a folder that they do share")
         self.shield = Shield(replaces_handler)
         desk.put(f"saver-{os.getpid()}")
-        desk.tell("ready", by=self.trainer, memory_bytes=memory_bytes, disk_bytes=disk_bytes)
+        desk.tell("ready", by=self.trainer, counts_steps=True, memory_bytes=memory_bytes, disk_bytes=disk_bytes)
 
     def _home_is_shared(self) -> bool:
         if self.ranks.count == 1:

@@ -85,7 +85,9 @@ impl Tries {
         command.env("MEMWARDEN_RESTARTS", self.restarts.to_string()).env_remove(desk::VARIABLE);
         let Some(desk) = &self.desk else {
             self.tell(match self.options.save_signal {
-                Some((name, _)) => Rescue::Ready { by: name.to_owned(), memory_bytes: 0, disk_bytes: 0 },
+                Some((name, _)) => {
+                    Rescue::Ready { by: name.to_owned(), counts_steps: false, memory_bytes: 0, disk_bytes: 0 }
+                }
                 None => Rescue::Unready { reason: Some("it has no agent, and --save-signal is not set".into()) },
             });
             return Ok(());
