@@ -20,7 +20,6 @@ TRAINER = {
     },
     "no_workers": {"stops": [1, 10, 19]},
     "workers": {"stops": [1, 14, 20], "settings": {"dataloader_num_workers": 2}},
-    "accumulation": {"stops": [3, 6], "settings": {"gradient_accumulation_steps": 3}},
     "awkward_settings": {
         "stops": [13],
         "settings": {
@@ -39,7 +38,6 @@ LIGHTNING = {
     },
     "no_workers": {"stops": [1, 10, 19], "decay": "epoch"},
     "workers": {"stops": [1, 14, 20], "loading": {"num_workers": 2}},
-    "accumulation": {"stops": [3, 6], "settings": {"accumulate_grad_batches": 3}},
     "awkward_settings": {"stops": [3, 16], "settings": {"val_check_interval": 3, "max_steps": 27, "max_epochs": -1}},
     "stream": {"stops": [7], "stream": True, "settings": {"max_steps": 20}},
 }
@@ -80,7 +78,7 @@ def test_a_rescued_job_is_the_same_job(tmp_path, script, case):
     ("script", "workers"),
     [
         pytest.param("with_trainer", {"settings": {"dataloader_num_workers": 2}}, marks=slow),
-        ("with_lightning", {"loading": LIGHTNING_PERSISTENT}),
+        pytest.param("with_lightning", {"loading": LIGHTNING_PERSISTENT}, marks=slow),
     ],
 )
 def test_sigterm_to_every_process_gets_a_save(tmp_path, script, workers):

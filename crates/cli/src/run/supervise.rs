@@ -28,6 +28,7 @@ pub fn run(options: &Options) -> ExitCode {
     let environment: Vec<_> = link.iter().flat_map(Link::environment).collect();
     let mut tries =
         options.rescue.rescue.then(|| Tries::new(&options.rescue, options.watching.out.as_deref(), link.as_ref()));
+    tries.iter().filter(|_| !options.watching.quiet).for_each(Tries::announce);
     let start = |tries: Option<&mut Tries>| {
         let mut command = options.job();
         command.envs(environment.iter().cloned());

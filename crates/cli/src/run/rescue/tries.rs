@@ -78,6 +78,14 @@ impl Tries {
         }
     }
 
+    /// Said before the job starts, when nothing is known of it yet.
+    pub fn announce(&self) {
+        if self.desk.is_some() {
+            let scope = "a job that uses the Trainer, Lightning or Guard(save=…) can be saved and restarted";
+            crate::complain("rescue", &format!("{scope}; any other gets relief only"));
+        }
+    }
+
     /// Readies a try's command.
     pub fn prepare(&mut self, command: &mut Command) -> std::io::Result<()> {
         self.current = Try::new();
@@ -106,9 +114,6 @@ impl Tries {
             // Without its plan, a restarted job would silently begin again.
             Err(error) if self.restarts > 0 => return Err(error),
             Err(error) => self.tell(Rescue::Unready { reason: Some(format!("its plan can't be written ({error})")) }),
-        }
-        if self.restarts == 0 {
-            self.note("rescue is on: a job that uses the Trainer, Lightning or Guard(save=…) can be saved and restarted; any other gets relief only".into());
         }
         broken.into_iter().for_each(|note| self.note(note));
         Ok(())
