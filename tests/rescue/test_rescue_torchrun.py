@@ -9,7 +9,7 @@ import pytest
 import torch
 from rescue_tools import EXAMPLES, entries, job, report, rescue
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def free_port():
@@ -63,7 +63,6 @@ def test_one_node_leaks_and_both_restart(tmp_path, capped):
     assert saves[0] == saves[1] != []
 
 
-@pytest.mark.slow
 def test_a_node_without_memwarden_hangs_nothing(tmp_path):
     first, second = two_nodes(20)
     results = together(tmp_path, ([*supervised("first"), *first], {}), (second, {}))
@@ -71,14 +70,12 @@ def test_a_node_without_memwarden_hangs_nothing(tmp_path):
     assert "only 1 of 2 ranks answered" in results[0][1]
 
 
-@pytest.mark.slow
 def test_a_killed_node_hangs_nothing(tmp_path):
     first, second = two_nodes(2000)
     results = together(tmp_path, ([*supervised("out"), *first], {}), ([*supervised("out"), *second], {"DIE_AT": "9"}))
     assert [status for status, _ in results] == [1, 1]
 
 
-@pytest.mark.slow
 def test_the_example_on_two_nodes(tmp_path, capped):
     def nodes(folder, limit, mib):
         port, script = free_port(), str(EXAMPLES / "clusters/torchrun.sh")
@@ -102,7 +99,6 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_two_ranks_on_one_node(tmp_path, launcher):
     case, slowly = {"stops": [7]}, {**os.environ, "PAUSE_S": "0.2"}
