@@ -1,6 +1,7 @@
 """Maturin's build hooks, plus the native executable, which maturin won't put in a wheel beside an extension."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -29,10 +30,13 @@ __all__ = [
 # Maturin wants this folder at every step, and would install a placeholder file kept in it.
 SCRIPTS = Path(__file__).parent / "data" / "scripts"
 SCRIPTS.mkdir(parents=True, exist_ok=True)
+# The tests use `dev`, so that they and `cargo test` share one build.
+PROFILE = os.environ.get("MEMWARDEN_BUILD_PROFILE", "release")
+os.environ["MATURIN_PEP517_ARGS"] = f"{os.environ.get('MATURIN_PEP517_ARGS', '')} --profile {PROFILE}"
 
 
 def _stage_executable() -> None:
-    command = ["cargo", "build", "--release", "--package", "memwarden", "--message-format=json-render-diagnostics"]
+    command = ["cargo", "build", f"--profile={PROFILE}", "-p", "memwarden", "--message-format=json-render-diagnostics"]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     for line in output.splitlines():
         if executable := json.loads(line).get("executable"):

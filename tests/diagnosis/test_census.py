@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import queue
+import signal
 import sys
 import threading
 import weakref
@@ -11,7 +12,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from memwarden.agent import census
+from memwarden.agent import census, link
 
 MIB = 1 << 20
 THIS = sys.modules[__name__]
@@ -241,3 +242,16 @@ def test_a_census_keeps_nothing_alive_without_the_collector():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_an_error_from_the_jobs_signal_handler_reaches_the_job(monkeypatch):
+    def time_is_up(number, frame):
+        raise RuntimeError("time is up")
+
+    monkeypatch.setattr(census.Walk, "visit", lambda *_: signal.raise_signal(signal.SIGUSR2))
+    previous = signal.signal(signal.SIGUSR2, time_is_up)
+    try:
+        with pytest.raises(RuntimeError, match="time is up"):
+            link.guarded(take)()
+    finally:
+        signal.signal(signal.SIGUSR2, previous)

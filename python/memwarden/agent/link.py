@@ -59,10 +59,7 @@ def guarded(function: Callable[..., object]) -> Callable[..., None]:
         try:
             function(*args)
         except Exception as error:
-            trace = error.__traceback__
-            while trace is not None and trace.tb_next is not None:
-                trace = trace.tb_next
-            if trace is not None and _is_signal_handler(trace.tb_frame):
+            if is_the_jobs(error):
                 raise
             # Running out of stack or memory is the job's state, and may pass.
             if not isinstance(error, (RecursionError, MemoryError)):
@@ -72,20 +69,16 @@ def guarded(function: Callable[..., object]) -> Callable[..., None]:
     return call
 
 
-def _is_signal_handler(frame: Any) -> bool:
-    """The job's own handler may raise, as a timeout does, while the agent happens to be running."""
+def is_the_jobs(error: BaseException) -> bool:
+    """The job's own signal handler may raise, as a timeout does, while the agent happens to be running."""
     import _signal
 
-    while frame is not None:
-        for number in range(1, _signal.NSIG):
-            handler = _signal.getsignal(number)
-            code = getattr(getattr(handler, "func", handler), "__code__", None)
-            if code is frame.f_code and number != _signal.SIGURG:
-                return True
-        if frame.f_globals.get("__package__") == __package__:
-            break
-        frame = frame.f_back
-    return False
+    handlers = [_signal.getsignal(number) for number in range(1, _signal.NSIG) if number != _signal.SIGURG]
+    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    trace = error.__traceback__
+    while trace is not None and not any(code is trace.tb_frame.f_code for code in codes):
+        trace = trace.tb_next
+    return trace is not None
 
 
 def _json(value: object) -> str:

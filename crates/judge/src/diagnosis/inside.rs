@@ -88,9 +88,11 @@ impl Case<'_> {
         let did_grow = measured >= 0.3 * expected;
         let basis = if did_grow { measured.min(expected) } else { expected };
         let holders = grown(earlier, later, 0.1 * basis);
+        let when = self.when(*later_at);
         let believable =
             |it: &&Holder| it.accumulates || (did_grow && (0.3 * basis..3.0 * measured).contains(&it.gained));
-        let mut parts: Vec<_> = holders.iter().filter(believable).map(|it| retained(it, basis, later.used)).collect();
+        let mut parts: Vec<_> =
+            holders.iter().filter(believable).map(|it| retained(it, basis, later.used, &when)).collect();
         parts.extend(garbage(earlier, later, basis, grower.rate * (later_at - self.window.since)));
         let explained: f64 = parts.iter().map(|part| part.fraction).sum();
         parts.iter_mut().for_each(|part| part.fraction /= explained.max(1.0));
@@ -159,7 +161,7 @@ impl Case<'_> {
 }
 
 /// Sizes come from samples, so one is never put above the whole process's.
-fn retained(holder: &Holder, basis: f64, whole: u64) -> Part {
+fn retained(holder: &Holder, basis: f64, whole: u64, when: &str) -> Part {
     let (node, name) = (holder.node, &holder.path);
     let is_graph = holder.graph_nodes_gained > 0.0 && holder.graph_gained >= 0.5 * holder.gained;
     let (kind, holds, fix) = if is_graph {
@@ -178,7 +180,7 @@ fn retained(holder: &Holder, basis: f64, whole: u64) -> Part {
         (CauseKind::RetainedObjects, String::new(), wording::FIX_OBJECTS)
     };
     let evidence =
-        format!("`{name}` in {{who}} holds {holds}{}, and gains {{rate}}", size(node.bytes.min(whole) as f64));
+        format!("`{name}` in {{who}} holds {holds}{}{when}, and gains {{rate}}", size(node.bytes.min(whole) as f64));
     Part { holder: Some(name.clone()), ..Part::new(kind, holder.gained / basis, evidence, fix) }
 }
 

@@ -1,7 +1,7 @@
 //! The words that causes share, and each one's fix.
 
 use super::Case;
-use crate::size::{format_count, format_rate, format_size};
+use crate::size::{format_count, format_rate, format_size, format_span};
 
 pub const FIX_TENSORS: &str =
     "keep scalars (`.item()`) or write results out as you go; or clear it, or bound it with `deque(maxlen=N)`";
@@ -57,6 +57,14 @@ pub fn count(count: u64, noun: &str) -> String {
 impl Case<'_> {
     pub(super) fn who(&self, pid: u32) -> String {
         self.summary.processes.get(&pid).map_or_else(|| format!("process {pid}"), |info| info.label())
+    }
+
+    /// ` at step 412`: a census may be hours older than the report that quotes it.
+    pub(super) fn when(&self, t: f64) -> String {
+        match self.judge.pace().step_at(t) {
+            Some(step) => format!(" at {} {}", self.summary.step_word(), format_count(step.round() as u64)),
+            None => format!(" after {}", format_span(t)),
+        }
     }
 
     /// `2.50 MiB a step`, or by time where there are no steps.

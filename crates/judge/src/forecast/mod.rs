@@ -13,7 +13,7 @@ use trend::Search;
 
 /// A forecast looks this many times its evidence ahead, so it first comes with 60% of the time left. Speaking
 /// sooner would alarm on every buffer that fills a fraction of the room.
-const REACH: f64 = 1.5;
+const REACH: f64 = 1.6;
 /// A trend is noticed this much sooner, and must come true for a while before it is announced.
 const TRIAL_REACH: f64 = 1.4;
 const TRIAL_SHARE_OF_WINDOW: f64 = 0.15;

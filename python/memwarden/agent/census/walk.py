@@ -10,8 +10,9 @@ from functools import lru_cache
 from sys import getrefcount
 from typing import Any
 
+from .. import link
 from . import buffers, graphs, roots
-from .budget import Budget, Spent
+from .budget import Budget
 from .names import Name, Names
 from .shapes import INERT, LEAVES, Shape, is_code, namespace_of, sample
 
@@ -94,11 +95,10 @@ class Walk:
                 visits += 1
                 try:
                     self.visit(*queue.popleft())
-                except Spent:
-                    raise
-                except (AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError):
-                    # It changed under another thread, or its C code refuses to be looked at.
-                    continue
+                except (AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError) as error:
+                    # Otherwise it changed under another thread, or its C code refuses to be looked at.
+                    if link.is_the_jobs(error):
+                        raise
             self.graphs.follow()
         finally:
             queue.clear()
