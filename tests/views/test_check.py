@@ -55,7 +55,8 @@ def test_a_real_leak_far_from_the_limit(watched, script, most, status):
     """)
     done = watched(job, "--limit", "4G")
     assert check(done.out, "--no-leak") == status
-    assert ("--mem=64M" in memwarden("report", done.out).stdout) == (status == 0)
+    text = memwarden("report", done.out).stdout
+    assert ("--mem=64M" in text, "still growing" in text) == (status == 0, status == 1)
 
 
 def test_completions_and_help():

@@ -17,7 +17,7 @@ def report(error: BaseException) -> None:
         trace = trace.tb_next
     if len(frames) > 2 * MOST_FRAMES:
         frames[MOST_FRAMES:-MOST_FRAMES] = []
-    texts = []
+    texts: list[str] = []
     cause: BaseException | None = error
     while cause is not None and len(texts) < 3:
         words = " ".join(word for word in cause.args if type(word) is str)

@@ -69,11 +69,13 @@ impl Case<'_> {
                 floors.iter().flatten().fold((ceiling, 0.0f64), |(low, high), &it| (low.min(it), high.max(it)));
             floors.iter().flatten().count() >= 2 && high - low < 0.02 * ceiling
         };
-        let settled = steps >= 2.0 || (self.window.seconds() >= 1.5 && (0..8).any(level_for_a_while));
+        // A job that was attached to had started up long before.
+        let working = steps >= 2.0 || self.summary.attached;
+        let settled = working || (self.window.seconds() >= 1.5 && (0..8).any(level_for_a_while));
         let (Some(early), Some(late), true) = (floor(0.0, 0.3), floor(0.6, 0.95), settled) else {
             return vec![self.ascent(0.0, 0.0, false)];
         };
-        let gradual = if late - early > 0.7 * (ceiling - late) && steps >= 2.0 { self.growth() } else { Vec::new() };
+        let gradual = if late - early > 0.7 * (ceiling - late) && working { self.growth() } else { Vec::new() };
         if gradual.iter().any(|it| it.cause.share.is_none_or(|share| share >= 0.5)) {
             return gradual;
         }
@@ -119,11 +121,10 @@ impl Case<'_> {
         let pid = pid.or(self.summary.last_kill.and_then(|(_, victim)| victim));
         let who = pid.map_or_else(|| "the job".to_owned(), |pid| self.who(pid));
         let (kind, summary, fix) = if settled {
-            let summary =
-                format!("use had been near {} when {who} took the remaining {} in one go", size(level), size(rise));
+            let summary = format!("use had been near {} when {who} took {} more in one go", size(level), size(rise));
             (CauseKind::Spike, summary, wording::FIX_SPIKE)
         } else {
-            let summary = format!("{who} reached the limit of {} before any steady state", size(ceiling));
+            let summary = format!("{who} took {} of a limit of {} before any steady state", size(rise), size(ceiling));
             (CauseKind::TooLarge, summary, wording::FIX_TOO_LARGE)
         };
         self.found(kind, summary, fix, None, pid).at(site)

@@ -9,7 +9,7 @@ use super::history::{History, Point, Stretch};
 /// Buckets to a window, and the typical miss allowed as a share of the gain. Few corners must line up well.
 const CUTS: [(usize, f64); 3] = [(12, 0.065), (8, 0.05), (5, 0.025)];
 const WINDOW_RATIO: f64 = 0.84;
-const LEAST_SAMPLES: usize = 10;
+const LEAST_SAMPLES: usize = 12;
 /// Growth smaller than this share of the limit is not told from noise.
 const LEAST_GAIN: f64 = 0.02;
 
@@ -71,8 +71,12 @@ impl Search<'_> {
                 }
                 for (buckets, tolerance) in CUTS {
                     let found = self.fit(since, buckets, envelope).filter(|trend| trend.miss <= tolerance);
-                    // Longer windows and finer cuts come first, and give way only to a clearly better fit.
-                    if found.is_some_and(|found| best.is_none_or(|best| found.miss + 0.004 < 0.6 * best.miss)) {
+                    // Longer windows and finer cuts come first, and give way only to a clearly better fit
+                    // of much of the same time: any one stair is straighter than its staircase.
+                    let beats = |found: Trend, best: Trend| {
+                        found.miss + 0.004 < 0.6 * best.miss && found.window_s() >= 0.5 * best.window_s()
+                    };
+                    if found.is_some_and(|found| best.is_none_or(|best| beats(found, best))) {
                         *best = found;
                     }
                 }
@@ -84,7 +88,9 @@ impl Search<'_> {
             (Some(floor), Some(peaks)) if peaks.miss < 0.5 * floor.miss => Some(peaks),
             _ => floor.or(peaks),
         };
-        best.filter(|trend| !trend.levels_off)
+        // Envelopes that rise together are two views of one growth, and either may show it slowing.
+        let slows = |best: &Trend, other: Trend| other.levels_off && other.bytes_per_s > 0.5 * best.bytes_per_s;
+        best.filter(|best| !best.levels_off && !floor.into_iter().chain(peaks).any(|other| slows(best, other)))
     }
 
     /// From the window's first quarter to its last.
@@ -116,7 +122,9 @@ impl Search<'_> {
         }
         // A bend is believed only when it explains most of what the line misses.
         let (line_miss, bent_miss) = (line.typical_miss(&corners) / gain, parabola.typical_miss(&corners) / gain);
-        let bent = buckets >= 8 && line_miss > 0.012 && bent_miss < 0.3 * line_miss;
+        // One stair of a longer climb also bends upward.
+        let may_bend = parabola.slope_at(self.now) < line.slope_at(self.now) || span >= 0.6 * (self.now - self.origin);
+        let bent = may_bend && buckets >= 8 && line_miss > 0.012 && bent_miss < 0.3 * line_miss;
         let (curve, miss) = if bent { (parabola, (2.0 * bent_miss).max(0.005)) } else { (line, line_miss) };
 
         let mut headroom = self.ceiling - curve.at(self.now);
@@ -124,7 +132,7 @@ impl Search<'_> {
             headroom -= self.tallest_excursion(since, buckets, &curve, headroom);
         }
         let headroom = headroom.max(0.0);
-        let levels_off = parabola.still_to_gain(since, self.now) < 1.6 * headroom;
+        let levels_off = parabola.still_to_gain(since, self.now) < 1.3 * headroom;
         let eta_s = if levels_off { line } else { curve }.time_to_gain(headroom, since, self.now)?;
         let trend =
             Trend { envelope, since, at: self.now, bytes_per_s: curve.slope_at(self.now), eta_s, miss, levels_off };

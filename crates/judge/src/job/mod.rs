@@ -135,6 +135,10 @@ impl<'a> Job<'a> {
         if nodes.len() > 1 {
             gather(&mut summary, &nodes, focus);
         }
+        let unexplained = summary.outcome == Outcome::Completed && summary.causes.is_empty();
+        if let Some(growth) = nodes.iter().filter(|_| unexplained).find_map(|it| crate::check::leak(it.run, HOST)) {
+            summary.note(&format!("{growth}, so a longer run may need more; `run --diagnose` looks for the cause"));
+        }
         let request_bytes = nodes.iter().map(|node| request(node.run)).try_fold(0, |most, it| Some(most.max(it?)));
         Some(Self { summary, request_bytes, nodes, first_failure, missing_ranks, earlier_tries: Vec::new(), focus })
     }

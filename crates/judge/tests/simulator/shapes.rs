@@ -55,6 +55,8 @@ shapes! {
     Leak "leak under evaluation peaks" |r| { count = between(r, 6.0, 30.0), height = between(r, 0.1, 0.5) }
         |t| (1.0 - height) * t + height * pulse(t, count, 0.1);
     Leak "rising peaks" |r| { count = between(r, 14.0, 60.0) } |t| (t * count).ceil() / count * pulse(t, count, 0.15);
+    Leak "leak that pauses unevenly" |r| { count = between(r, 9.0, 25.0), seed = r.u64(..) }
+        |t| ((t * count).floor() + ((t * count).fract() / (0.3 + 0.7 * of_cycle(seed, t * count))).min(1.0)) / count;
     Leak "leak with a one-off step" |r| { at = between(r, 0.05, 0.9), size = between(r, 0.02, 0.08) }
         |t| (1.0 - size) * t + size * f64::from(t > at);
     Leak "quickening leak" |r| { power = between(r, 1.1, 1.6) } |t| t.powf(power);

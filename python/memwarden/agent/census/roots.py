@@ -18,7 +18,7 @@ AGENT = (__package__ or "").rpartition(".")[0]
 MOST_FILES = 300
 MOST_FRAMES = 200
 _OPTIMIZED = 1
-_namespace_of_module = types.ModuleType.__dict__["__dict__"].__get__
+_namespace_of_module = namespace_of(types.ModuleType)["__dict__"].__get__
 _CODE = INERT | frozenset(
     map(id, (types.FunctionType, types.BuiltinFunctionType, classmethod, staticmethod, property, int, float))
 )
