@@ -36,6 +36,7 @@ def assert_names(name, cause, kind, holder):
         case("small_records", "260M", "retained_objects", "history['loss']", slow=True),
         case("log_buffer", "260M", "retained_objects", "buffer", slow=True),
         case("concatenated", "300M", "retained_objects", "predictions", slow=True),
+        case("filled_holes", "400M", "retained_objects", "kept", slow=True),
         case("loaded_whole", "400M", "too_large"),
         case("quick_spike", "800M", "spike"),
         case("address_space", "1G", "retained_objects", "seen", slow=True),

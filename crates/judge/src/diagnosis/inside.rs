@@ -1,6 +1,6 @@
 //! Causes within a process that grows, from its censuses.
 
-use super::growth::{Grower, Growth};
+use super::growth::{Grower, Growth, Window};
 use super::holders::{Holder, grown};
 use super::wording::{self, percent, size};
 use super::{Case, Found};
@@ -52,6 +52,19 @@ impl Case<'_> {
         merged.into_iter().map(|(part, rate, pids)| self.describe(part, rate / growth.total, rate, &pids)).collect()
     }
 
+    /// A leak that fills the heap's free holes leaves the floor flat, and pushes each step's temporaries higher.
+    pub(super) fn holder_behind_peaks(&self, rate: f64) -> Option<Found> {
+        let recent = || self.evidence.censuses.iter().filter(|(t, it)| it.pool == HOST && *t >= self.window.since);
+        recent().rev().find_map(|(later_at, later)| {
+            let (earlier_at, earlier) = recent().find(|(t, it)| it.pid == later.pid && t < later_at)?;
+            let basis = rate * (later_at - earlier_at);
+            let holders = grown(earlier, later, 0.5 * basis);
+            let holder = holders.iter().find(|it| it.accumulates && it.gained >= 0.5 * basis)?;
+            let part = self.retained(holder, basis, later.used, Window { since: *earlier_at, until: *later_at });
+            Some(self.describe(&part, part.fraction, part.fraction * rate, &[later.pid]))
+        })
+    }
+
     fn describe(&self, part: &Part, share: f64, rate: f64, pids: &[u32]) -> Found {
         let mut summary = part.evidence.replace("{rate}", &self.rate(rate / pids.len() as f64));
         summary = summary.replace("{who}", &self.who(pids[0]));
@@ -88,11 +101,11 @@ impl Case<'_> {
         let did_grow = measured >= 0.3 * expected;
         let basis = if did_grow { measured.min(expected) } else { expected };
         let holders = grown(earlier, later, 0.1 * basis);
-        let when = self.when(*later_at);
+        let between = Window { since: *earlier_at, until: *later_at };
         let believable =
             |it: &&Holder| it.accumulates || (did_grow && (0.3 * basis..3.0 * measured).contains(&it.gained));
         let mut parts: Vec<_> =
-            holders.iter().filter(believable).map(|it| retained(it, basis, later.used, &when)).collect();
+            holders.iter().filter(believable).map(|it| self.retained(it, basis, later.used, between)).collect();
         parts.extend(garbage(earlier, later, basis, grower.rate * (later_at - self.window.since)));
         let explained: f64 = parts.iter().map(|part| part.fraction).sum();
         parts.iter_mut().for_each(|part| part.fraction /= explained.max(1.0));
@@ -158,30 +171,32 @@ impl Case<'_> {
         };
         Part::new(CauseKind::Unknown, fraction, format!("{{who}} gains {{rate}} ({why})"), wording::FIX_UNKNOWN)
     }
-}
 
-/// Sizes come from samples, so one is never put above the whole process's.
-fn retained(holder: &Holder, basis: f64, whole: u64, when: &str) -> Part {
-    let (node, name) = (holder.node, &holder.path);
-    let is_graph = holder.graph_nodes_gained > 0.0 && holder.graph_gained >= 0.5 * holder.gained;
-    let (kind, holds, fix) = if is_graph {
-        (
-            CauseKind::RetainedGraph,
-            format!("an autograd graph of {} nodes, ", format_count(node.graph_nodes)),
-            wording::FIX_GRAPH,
-        )
-    } else if node.class.contains("lru_cache") {
-        (CauseKind::RetainedObjects, String::new(), wording::FIX_LRU_CACHE)
-    } else if node.tensors > 1 {
-        (CauseKind::RetainedObjects, format!("{}, ", wording::count(node.tensors, "tensor")), wording::FIX_TENSORS)
-    } else if node.items > 1 {
-        (CauseKind::RetainedObjects, format!("{}, ", wording::count(node.items, "item")), wording::FIX_OBJECTS)
-    } else {
-        (CauseKind::RetainedObjects, String::new(), wording::FIX_OBJECTS)
-    };
-    let evidence =
-        format!("`{name}` in {{who}} holds {holds}{}{when}, and gains {{rate}}", size(node.bytes.min(whole) as f64));
-    Part { holder: Some(name.clone()), ..Part::new(kind, holder.gained / basis, evidence, fix) }
+    /// Sizes come from samples, so one is never put above the whole process's.
+    fn retained(&self, holder: &Holder, basis: f64, whole: u64, between: Window) -> Part {
+        let (when, rate) =
+            (self.when(between.until), Case { window: between, ..*self }.rate(holder.gained / between.seconds()));
+        let (node, name) = (holder.node, &holder.path);
+        let is_graph = holder.graph_nodes_gained > 0.0 && holder.graph_gained >= 0.5 * holder.gained;
+        let (kind, holds, fix) = if is_graph {
+            (
+                CauseKind::RetainedGraph,
+                format!("an autograd graph of {} nodes, ", format_count(node.graph_nodes)),
+                wording::FIX_GRAPH,
+            )
+        } else if node.class.contains("lru_cache") {
+            (CauseKind::RetainedObjects, String::new(), wording::FIX_LRU_CACHE)
+        } else if node.tensors > 1 {
+            (CauseKind::RetainedObjects, format!("{}, ", wording::count(node.tensors, "tensor")), wording::FIX_TENSORS)
+        } else if node.items > 1 {
+            (CauseKind::RetainedObjects, format!("{}, ", wording::count(node.items, "item")), wording::FIX_OBJECTS)
+        } else {
+            (CauseKind::RetainedObjects, String::new(), wording::FIX_OBJECTS)
+        };
+        let evidence =
+            format!("`{name}` in {{who}} holds {holds}{}{when}, and gains {rate}", size(node.bytes.min(whole) as f64));
+        Part { holder: Some(name.clone()), ..Part::new(kind, holder.gained / basis, evidence, fix) }
+    }
 }
 
 /// Garbage is all growth, so one count of it can be weighed against all that the process has gained.

@@ -138,8 +138,8 @@ impl Evidence {
 
 impl Case<'_> {
     fn growth(&self) -> Vec<Found> {
-        if let Some(spike) = self.rising_peaks() {
-            return vec![spike];
+        if let Some((spike, rate)) = self.rising_peaks() {
+            return vec![self.holder_behind_peaks(rate).unwrap_or(spike)];
         }
         let Some(growth) = Growth::of(self.evidence, self.window) else { return Vec::new() };
         let mut found = self.inside(&growth);

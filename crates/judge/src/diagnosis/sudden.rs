@@ -19,8 +19,8 @@ impl Case<'_> {
         self.window.since + share * self.window.seconds()
     }
 
-    /// The peaks climb while the floor does not.
-    pub(super) fn rising_peaks(&self) -> Option<Found> {
+    /// The peaks climb while the floor does not. With their rate.
+    pub(super) fn rising_peaks(&self) -> Option<(Found, f64)> {
         let (history, ceiling) = self.host()?;
         let [early, late] = [0.0, 0.62].map(|from| (self.part_way(from), self.part_way(from + 0.33)));
         let floor = history.lowest(late.0, late.1)?;
@@ -30,10 +30,11 @@ impl Case<'_> {
             return None;
         }
         let (pid, site) = self.busiest_site(self.window.since, None, |trace| &trace.at_peak).unzip();
-        let rate = self.rate(peaks_gained / (late.0 - early.0));
+        let bytes_per_s = peaks_gained / (late.0 - early.0);
+        let rate = self.rate(bytes_per_s);
         let who = pid.map(|pid| format!(" in {}", self.who(pid))).unwrap_or_default();
         let summary = format!("the floor stays near {}, but recurring peaks{who} grow by {rate}", size(floor));
-        Some(self.found(CauseKind::Spike, summary, wording::FIX_SPIKE, None, pid).at(site))
+        Some((self.found(CauseKind::Spike, summary, wording::FIX_SPIKE, None, pid).at(site), bytes_per_s))
     }
 
     /// Growth was forecast; a spike may still have finished the job early.

@@ -132,12 +132,14 @@ impl Investigation {
         scene.ledger.publish(t, Fact::Survey(survey(scene.job, scene.host, unseen)));
         let mut suspects = scene.ledger.evidence.suspects(window);
         suspects.truncate(MOST_SUSPECTS);
-        if suspects.is_empty() && scene.ledger.evidence.job_only {
-            suspects.extend(scene.job.largest().map(|(pid, _)| pid));
+        // Growth too slight for a trial to see yet, or seen only in the peaks, has no suspect from outside.
+        if suspects.is_empty() && (scene.ledger.evidence.job_only || of_peaks) {
+            let riser = scene.job.last_riser.filter(|_| of_peaks);
+            suspects.extend(riser.or(scene.job.largest().map(|(pid, _)| pid)));
         }
 
         // Stacks are watched between censuses, not during them.
-        let traced = suspects.first().copied().or(scene.job.last_riser.filter(|_| of_peaks));
+        let traced = suspects.first().copied();
         if let Some(pid) = traced.filter(|_| inquiry.rounds < 4) {
             let longest = Duration::from_secs_f64((inquiry.gap_s * 0.9).clamp(1.0, 5.0));
             let poll = Duration::from_micros(150);
