@@ -24,7 +24,7 @@ proptest! {
         let whole = RECORDING[..=length].iter().filter(|&&byte| byte == b'\n').count();
         let file = written(&RECORDING[..length]);
         prop_assert_eq!(Reader::open(file.path()).unwrap().count(), whole);
-        prop_assert!(summarise(file.path(), |_, _| {}).is_ok());
+        summarise(file.path(), |_, _| {}).unwrap();
     }
 
     #[test]
@@ -34,6 +34,6 @@ proptest! {
         let file = written(&bytes);
         let lines = RECORDING.iter().filter(|&&byte| byte == b'\n').count();
         prop_assert!(Reader::open(file.path()).unwrap().count() + 2 * changes.len() >= lines);
-        prop_assert!(summarise(file.path(), |_, _| {}).is_ok());
+        summarise(file.path(), |_, _| {}).unwrap();
     }
 }
