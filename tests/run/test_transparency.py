@@ -72,7 +72,15 @@ def test_a_schedulers_signal_arrives_once(script, aim, number):
 
 @pytest.fixture
 def shell():
-    terminal = pexpect.spawn("bash", ["--norc"], encoding="utf-8", env=os.environ | {"PS1": "prompt> "}, timeout=60)
+    def as_at_a_terminal():
+        """Tests that were started in the background inherit an ignored SIGINT."""
+        for number in (signal.SIGINT, signal.SIGTSTP):
+            signal.signal(number, signal.SIG_DFL)
+
+    settings = os.environ | {"PS1": "prompt> "}
+    terminal = pexpect.spawn(
+        "bash", ["--norc"], encoding="utf-8", env=settings, timeout=60, preexec_fn=as_at_a_terminal
+    )
     terminal.expect("prompt> ")
     yield terminal
     terminal.close(force=True)
