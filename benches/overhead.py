@@ -104,9 +104,8 @@ def supervisor() -> None:
             sum(it.rss - it.shared for it in memory),
             memory[0].rss + sum(it.rss - it.shared for it in memory[1:]),
         )
-        print(
-            f"| {name} | {(cpu_s(processes) - before[name]) / MEASURE_S:.3%} | {private / 1e6:.1f} MB | {resident / 1e6:.1f} MB |"
-        )
+        share = (cpu_s(processes) - before[name]) / MEASURE_S
+        print(f"| {name} | {share:.3%} | {private / 1e6:.1f} MB | {resident / 1e6:.1f} MB |")
     for run in runs.values():
         run.wait()
 
