@@ -154,8 +154,10 @@ fn withdrawal(kind: AlertKind, pool: &str, reason: Reason) -> Fact {
 
 fn with_trend(alert: Alert, trend: &Trend, pace: &Pace) -> Alert {
     let rate = pace.rate(trend.since, trend.at);
+    // A line has the window's mean pace in it; a curve has the present one already.
+    let slowdown = if trend.bent { 1.0 } else { pace.slowdown(trend.since, trend.at) };
     Alert {
-        eta_s: Some((trend.eta_s * 100.0).round() / 100.0),
+        eta_s: Some((trend.eta_s * slowdown * 100.0).round() / 100.0),
         limit_step: rate.zip(alert.step).map(|(rate, step)| step.saturating_add((rate * trend.eta_s) as u64)),
         growth_bytes_per_s: Some(trend.bytes_per_s.round()),
         growth_bytes_per_step: rate.map(|rate| (trend.bytes_per_s / rate).round()),

@@ -3,6 +3,7 @@
 use crate::event::Progress;
 
 const MOST_MARKS: usize = 512;
+const MOST_SLOWDOWN: f64 = 1.25;
 
 #[derive(Clone, Debug, Default)]
 pub struct Pace {
@@ -64,9 +65,41 @@ impl Pace {
         (steps >= 2.0 && end - start >= 0.5 * (to - from)).then(|| steps / (end - start))
     }
 
+    /// How much longer a step now takes than it did on average, if steps have lengthened throughout, as they do
+    /// when their work grows with the memory. Otherwise 1.
+    pub fn slowdown(&self, from: f64, to: f64) -> f64 {
+        let third = (to - from) / 3.0;
+        let rates = [0.0, 1.0, 2.0].map(|index| self.rate(from + index * third, from + (index + 1.0) * third));
+        match rates {
+            [Some(first), Some(second), Some(last)] if first > 1.02 * second && second > 1.02 * last => {
+                ((first + second + last) / (3.0 * last)).min(MOST_SLOWDOWN)
+            }
+            _ => 1.0,
+        }
+    }
+
     /// Seconds from `now` to the last step, at the pace since `from`.
     pub fn time_to_finish(&self, from: f64, now: f64) -> Option<f64> {
         let latest = self.latest()?;
         Some(latest.total?.checked_sub(latest.step)? as f64 / self.rate(from, now)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn slowdown(steps_in_each_third: [u64; 3]) -> f64 {
+        let (mut pace, mut step) = (Pace::default(), 1);
+        for (index, steps) in [0].into_iter().chain(steps_in_each_third).enumerate() {
+            step += steps;
+            pace.observe(10.0 * index as f64, Progress { step, ..Progress::default() });
+        }
+        pace.slowdown(0.0, 30.0)
+    }
+
+    #[test]
+    fn only_steps_that_lengthen_throughout_put_the_end_off() {
+        assert_eq!([slowdown([120, 110, 100]), slowdown([100, 100, 50]), slowdown([100, 110, 120])], [1.1, 1.0, 1.0]);
     }
 }

@@ -162,7 +162,7 @@ impl Case<'_> {
             return Part::new(CauseKind::SharedMemory, fraction, evidence, wording::FIX_MAPPED);
         }
         let why = match census {
-            None => "no two censuses of it were taken",
+            None => "it has no agent, or there was no time for two censuses",
             Some(census) if census.stages == 0 => "a census ran out of its budget among the user's variables",
             Some(census) if census.stages == 1 => {
                 "the user's variables don't hold it, and libraries were not all covered"

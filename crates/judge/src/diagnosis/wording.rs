@@ -31,8 +31,7 @@ pub const FIX_KERNEL: &str = "look for sockets, pipes, files or mappings that ar
 pub const FIX_SPIKE: &str = "do that step in pieces (a smaller batch, chunks, a cap on length), or ask for more memory";
 pub const FIX_TOO_LARGE: &str =
     "ask for more memory, or load in pieces (`memwarden.load_weights(path, budget=...)` for a checkpoint)";
-pub const FIX_UNKNOWN: &str =
-    "a trial under `memwarden run --diagnose` starts looking sooner, and has more time to find the holder";
+pub const FIX_UNKNOWN: &str = "for Python, a trial under `memwarden run --diagnose` starts looking sooner; for other programs, try a heap profiler";
 
 pub fn size(bytes: f64) -> String {
     format_size(bytes as u64)

@@ -27,6 +27,8 @@ pub struct Trend {
     pub bytes_per_s: f64,
     /// Seconds from `at` until the peaks reach the limit.
     pub eta_s: f64,
+    /// It follows a curve, not a line.
+    pub bent: bool,
     /// The typical miss, as a share of the gain.
     miss: f64,
     /// It is slowing enough to stop short of the limit.
@@ -134,8 +136,16 @@ impl Search<'_> {
         let headroom = headroom.max(0.0);
         let levels_off = parabola.still_to_gain(since, self.now) < 1.3 * headroom;
         let eta_s = if levels_off { line } else { curve }.time_to_gain(headroom, since, self.now)?;
-        let trend =
-            Trend { envelope, since, at: self.now, bytes_per_s: curve.slope_at(self.now), eta_s, miss, levels_off };
+        let trend = Trend {
+            envelope,
+            since,
+            at: self.now,
+            bytes_per_s: curve.slope_at(self.now),
+            eta_s,
+            bent,
+            miss,
+            levels_off,
+        };
         (eta_s <= self.reach * span).then_some(trend)
     }
 
