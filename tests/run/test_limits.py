@@ -112,3 +112,9 @@ def test_a_job_that_crawls_at_the_limit_is_told_so(watched, script):
     """
     done = watched(script(source), "--on-alert", "grep -q thrash && touch told", limit="400M", timeout=100)
     assert "may hang" in done.stderr
+
+
+def test_a_spike_under_a_declared_limit_is_traced(watched, script):
+    source = "import time\ntime.sleep(1)\nfor _ in range(2):\n    spike = b'x' * (1500 << 20)"
+    recording = next(watched(script(source), "--limit", "400M").out.iterdir()).read_text()
+    assert 'job.py","line":4' in recording

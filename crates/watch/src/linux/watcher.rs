@@ -250,7 +250,7 @@ impl Watch {
         self.host.read(t, &self.job, &mut self.ledger);
         if !self.inside
             && self.investigation.is_alarming(t, before, &self.host)
-            && t - self.scanned >= 20.0 * self.scan_cost_s
+            && (self.scanned == t || t - self.scanned >= 20.0 * self.scan_cost_s)
         {
             self.scan_for_riser(t);
         }
