@@ -10,7 +10,7 @@ class Plot:
         self.parts = [[self] for _ in range(150)]
 
 
-program = [[] for _ in range(600_000)]
+program = [[] for _ in range(200_000)]
 recent = collections.deque(maxlen=45)
 while True:
     recent.append(Plot())
