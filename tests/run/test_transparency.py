@@ -1,10 +1,12 @@
 """The job can't tell that it is supervised."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pexpect
 import pytest
@@ -166,6 +168,16 @@ def test_a_hung_sensor_does_not_hold_the_status():
     assert "no verdict" in done.stderr
 
 
+def test_a_panic_in_the_watching_does_not_change_the_status(tmp_path):
+    """The watcher's clock is made to fail, which Rust answers with a panic."""
+    shim = tmp_path / "broken_clock.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, Path(__file__).with_name("broken_clock.c")], check=True)
+    job = ["sh", "-c", "sleep 1; echo finished; exit 5"]
+    done = subprocess.run([*RUN, *job], capture_output=True, text=True, env=os.environ | {"LD_PRELOAD": str(shim)})
+    assert (done.returncode, done.stdout) == (5, "finished\n")
+    assert "panicked" in done.stderr and "no verdict" in done.stderr
+
+
 def test_a_full_disk_is_reported_and_the_job_goes_on():
     command = [
         "sh",
@@ -208,6 +220,28 @@ def test_the_interpreter_looks_the_same(wrapper, flags):
     probe = "import os, sys, threading; print(sys.path, sorted(os.listdir('/proc/self/fd')), threading.active_count())"
     bare = subprocess.check_output([sys.executable, *flags, "-c", probe])
     assert subprocess.check_output([*RUN, *wrapper, sys.executable, *flags, "-c", probe]) == bare
+
+
+@pytest.mark.parametrize("launcher", ["uv", "conda", "micromamba"])
+def test_a_launcher_passes_the_agent_on_and_the_status_back(script, tmp_path, launcher):
+    if not shutil.which(launcher):
+        pytest.skip(f"needs {launcher}")
+    python, job = script("import sys; print(sys.path, '_memwarden_agent' in sys.modules); sys.exit(3)")
+    if launcher == "uv":
+        command = ["uv", "run", "--quiet", "--offline", "--no-project", "--python", python, job]
+    else:
+        (tmp_path / "env/conda-meta").mkdir(parents=True)
+        (tmp_path / "env/conda-meta/history").touch()
+        command = [launcher, "run", "--prefix", str(tmp_path / "env"), python, job]
+    bare, watched = both(command, cwd=tmp_path)
+    assert bare[0] == 3 and b"] False" in bare[1]
+    assert watched == (3, bare[1].replace(b"] False", b"] True"), bare[2])
+
+
+def test_exec_keeps_the_job_and_its_agent(script):
+    again = "import os, sys; print(os.getpid() == int(sys.argv[1]), '_memwarden_agent' in sys.modules); sys.exit(4)"
+    source = f"import os, sys; os.execv(sys.executable, [sys.executable, '-c', {again!r}, str(os.getpid())])"
+    assert both(script(source)) == [(4, b"True False\n", b""), (4, b"True True\n", b"")]
 
 
 def test_a_thousand_short_lived_children(watched):

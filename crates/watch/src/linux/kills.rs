@@ -33,8 +33,8 @@ impl Kills {
     }
 
     /// The kernel's log names the victim. Without it, the victim is the job's if one of its processes ended
-    /// about when the counter rose.
-    pub fn check(&mut self, t: f64, host: &Host, tree: &Tree, ended: &[u32]) -> Vec<OomKill> {
+    /// about when the counter rose, or if it has failed, which it may do too quickly for any process to be seen.
+    pub fn check(&mut self, t: f64, host: &Host, tree: &Tree, ended: &[u32], job_failed: bool) -> Vec<OomKill> {
         self.recently_ended.retain(|(at, _)| t - at < VICTIM_ENDS_WITHIN_S);
         self.recently_ended.extend(ended.iter().map(|&pid| (t, pid)));
         let count = host.oom_kills().or(self.count);
@@ -54,8 +54,8 @@ impl Kills {
             }
         }
         if let Some(at) = self.unexplained {
-            if !ended.is_empty() {
-                kills.push(OomKill { of_job: true, pid: Some(ended[0]).filter(|_| ended.len() == 1) });
+            if job_failed || !ended.is_empty() {
+                kills.push(OomKill { of_job: true, pid: ended.first().copied().filter(|_| ended.len() == 1) });
             } else if t - at > VICTIM_ENDS_WITHIN_S {
                 kills.push(OomKill { of_job: false, pid: None });
             } else {

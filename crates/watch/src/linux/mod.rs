@@ -9,6 +9,7 @@ mod kills;
 mod link;
 mod pools;
 mod rescuer;
+mod sampling;
 mod source;
 mod stacks;
 mod survey;

@@ -53,8 +53,8 @@ impl DevicePools {
     }
 
     /// Takes what agents have said.
-    pub fn listen(&mut self, t: f64, agents: &mut Agents, job: &mut Job, ledger: &mut Ledger) {
-        for (pid, news) in std::mem::take(&mut agents.device_news) {
+    pub fn listen(&mut self, t: f64, news: Vec<(u32, News)>, job: &mut Job, ledger: &mut Ledger) {
+        for (pid, news) in news {
             match news {
                 News::Report(report) => self.report(t, pid, &report, job, ledger),
                 News::Failure(failure) => {
