@@ -48,12 +48,30 @@ impl Save {
     }
 }
 
+/// Resuming unpickles a save, so another user must not be able to plant one. Some network disks give every file one
+/// owner, so what a new file there gets counts as ours too.
+#[cfg(target_os = "linux")]
+fn is_ours(folder: &Path, home: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let owner = |file: std::fs::Metadata| file.uid();
+    let of_new_file = || tempfile::tempfile_in(home).and_then(|file| file.metadata()).map(owner).ok();
+    let trusted = |uid| uid == 0 || uid == rustix::process::geteuid().as_raw() || Some(uid) == of_new_file();
+    folder.symlink_metadata().map(owner).is_ok_and(trusted)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_ours(_: &Path, _: &Path) -> bool {
+    true
+}
+
 /// The whole saves in a folder, newest first, and a sentence on each of the others.
 pub fn list(home: &Path) -> (Vec<Save>, Vec<String>) {
     let (mut whole, mut broken) = (Vec::new(), Vec::new());
     let entries = std::fs::read_dir(home).into_iter().flatten().flatten();
     for folder in entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"step-")).map(|it| it.path()) {
-        match Save::open(&folder) {
+        let ours =
+            || is_ours(&folder, home).then_some(()).ok_or("it belongs to another user, and could run their code");
+        match Save::open(&folder).and_then(|save| Ok(ours().map(|()| save)?)) {
             Ok(save) => whole.push(save),
             Err(reason) => broken.push(format!("{} is not resumed from: {reason}", folder.display())),
         }

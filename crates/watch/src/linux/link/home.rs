@@ -1,8 +1,9 @@
 //! This user's private folder on this machine, which holds the agent's code and each run's link.
 
 use std::fs::{DirBuilder, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -28,9 +29,22 @@ pub fn find() -> io::Result<PathBuf> {
     Err(io::Error::other("no private folder can be made in /tmp, TMPDIR or /dev/shm"))
 }
 
+/// The job may carry its `PYTHONPATH` to a node where this folder is missing, as `srun` does. A name that can't be
+/// guessed keeps another user there from putting code in its place.
+fn secret(home: &Path) -> io::Result<String> {
+    let path = home.join("secret");
+    let fresh = || symlink(format!("{:016x}", RandomState::new().hash_one(())), &path);
+    // Of two runs that start together, one makes it and both read it.
+    let secret = std::fs::read_link(&path).or_else(|_| {
+        let made = fresh();
+        std::fs::read_link(&path).map_err(|error| made.err().unwrap_or(error))
+    })?;
+    Ok(secret.to_string_lossy().into_owned())
+}
+
 /// The agent's folder is shared between runs, so that its compiled files are too.
 pub fn install_agent(home: &Path) -> io::Result<PathBuf> {
-    let agent = home.join(format!("agent-{DIGEST}"));
+    let agent = home.join(format!("agent-{DIGEST}-{}", secret(home)?));
     for (name, source) in FILES {
         let path = agent.join(name);
         if !path.metadata().is_ok_and(|metadata| metadata.len() == source.len() as u64) {
