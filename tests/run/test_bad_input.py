@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-FORMAT_1 = Path(__file__).with_name("format-1.jsonl")
+FORMAT_1 = Path(__file__).with_name("format-1")
 
 
 def memwarden(*words, **kwargs):
@@ -75,16 +75,27 @@ def test_report_defaults_to_the_latest():
     assert "failed with status 1" in memwarden("report").stdout
 
 
-def test_format_1_opens_whole():
-    report = json.loads(memwarden("report", FORMAT_1, "--json").stdout)
-    cause = report["causes"][0]
-    assert (report["outcome"], report["exit_code"], report["notes"]) == ("oom_killed", 137, [])
-    assert (report["pools"][0]["limit_bytes"], report["alerts"][0]["kind"]) == (300 << 20, "forecast")
-    assert (cause["kind"], cause["holder"], cause["line"]) == ("retained_objects", "evaluator.samples", 15)
+def assert_contains(found, stored):
+    """A later release may add fields."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_contains(found[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(found, stored, strict=True):
+            assert_contains(*pair)
+    else:
+        assert found == stored
+
+
+@pytest.mark.parametrize("name", ["attach", "device", "leak", "ranks", "rescue", "shm"])
+def test_format_1_opens_whole(name):
+    """Each recording has beside it the report that the release which wrote it gave. Neither is ever edited."""
+    report = json.loads(memwarden("report", FORMAT_1 / f"{name}.jsonl", "--json").stdout)
+    assert_contains(report, json.loads((FORMAT_1 / f"{name}.json").read_text()))
 
 
 def test_a_torn_recording_keeps_its_whole_events(tmp_path):
-    text = FORMAT_1.read_bytes()
+    text = (FORMAT_1 / "leak.jsonl").read_bytes()
     (tmp_path / "torn.jsonl").write_bytes(text[: text.index(b'"kind":"threshold"')])
     report = json.loads(memwarden("report", tmp_path, "--json").stdout)
     assert (report["outcome"], report["causes"][0]["holder"]) == ("unknown", "evaluator.samples")

@@ -4,7 +4,7 @@ use memwarden_watch::recording::{Reader, summarise};
 use proptest::prelude::*;
 use tempfile::NamedTempFile;
 
-const RECORDING: &[u8] = include_bytes!("../../../tests/run/format-1.jsonl");
+const RECORDING: &[u8] = include_bytes!("../../../tests/run/format-1/leak.jsonl");
 
 fn written(bytes: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
