@@ -30,6 +30,15 @@ def test_any_python_runs_and_only_recent_ones_get_the_agent(python):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
+def test_a_read_only_tmp_that_has_the_agents_folder_is_passed_over():
+    subprocess.run([*RUN, "true"], check=True)
+    frozen = ["unshare", "--mount", "sh", "-c", 'mount -o bind,ro /tmp /tmp && exec "$@"', "sh"]
+    if subprocess.run([*frozen, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    probe = [sys.executable, "-c", "import sys; print(sys.modules['_memwarden_agent'].__file__)"]
+    assert subprocess.check_output([*frozen, *RUN, *probe], env={"PATH": os.environ["PATH"]}).startswith(b"/dev/shm/")
+
+
 def test_no_agent_leaves_the_environment_alone():
     assert subprocess.check_output([*RUN[:-1], "--no-agent", "--", "env"]) == subprocess.check_output(["env"])
 

@@ -26,6 +26,7 @@ pub struct Judge {
     threshold: Option<f64>,
     /// A job that is saving and leaving says nothing of its growth.
     leaving: bool,
+    closed: bool,
 }
 
 impl Judge {
@@ -61,6 +62,11 @@ impl Judge {
             _ => {}
         }
         Vec::new()
+    }
+
+    /// The job has ended. Its last samples may still show a peak, but that its memory is gone withdraws nothing.
+    pub fn close(&mut self) {
+        self.closed = true;
     }
 
     pub fn pace(&self) -> &Pace {
@@ -127,7 +133,8 @@ impl Judge {
         let mut findings = Vec::new();
         pool.forecaster.history.push(t, sample.floor, sample.peak);
         let start_up = StartUp { ended_at: self.start_up.ended_at.max(pool.comparable_since), ..self.start_up };
-        match pool.forecaster.judge(pool.limit.ceiling() as f64, start_up, &self.pace) {
+        let ceiling = pool.limit.ceiling() as f64;
+        match (!self.closed).then(|| pool.forecaster.judge(ceiling, start_up, &self.pace)).flatten() {
             Some(Change::Said(trend)) => {
                 let peak = pool.forecaster.history.highest(t - trend.window_s() / 5.0, t).unwrap_or(0.0);
                 let alert = Alert { used_bytes: peak as u64, ..alert(AlertKind::Forecast) };
@@ -139,7 +146,7 @@ impl Judge {
         let threshold = pool.threshold.judge(t, sample, &pool.limit, self.threshold.unwrap_or(DEFAULT_THRESHOLD));
         let thrash = pool.thrash.judge(t, sample, &pool.limit, &self.pace);
         for (kind, raised) in [(AlertKind::Threshold, threshold), (AlertKind::Thrash, thrash)] {
-            findings.extend(raised.map(|raised| match raised {
+            findings.extend(raised.filter(|&raised| raised || !self.closed).map(|raised| match raised {
                 true => Fact::Alert(alert(kind)),
                 false => withdrawal(kind, &sample.pool, Reason::Eased),
             }));

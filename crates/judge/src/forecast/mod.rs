@@ -17,6 +17,8 @@ const REACH: f64 = 1.6;
 /// A trend is noticed this much sooner, and must come true for a while before it is announced.
 const TRIAL_REACH: f64 = 1.4;
 const TRIAL_SHARE_OF_WINDOW: f64 = 0.15;
+/// Growth may pause for this long, and not have stopped.
+const PAUSE_SHARE_OF_WINDOW: f64 = 0.35;
 /// A standing forecast is kept up on weaker evidence.
 const REACH_ONCE_WARNED: f64 = 4.0;
 /// Before a trainer's first step, growth is loading, unless the limit is close.
@@ -70,7 +72,7 @@ impl Forecaster {
         if now - self.searched.0 < 0.015 * (now - origin) && peak < self.searched.1 + 0.01 * ceiling {
             return None;
         }
-        self.searched = (now, peak);
+        let (_, earlier_peak) = std::mem::replace(&mut self.searched, (now, peak));
 
         let (shortest_window_s, reach) = match pace.latest() {
             Some(_) => (SHORTEST_WINDOW_S, REACH),
@@ -83,6 +85,11 @@ impl Forecaster {
         let search = Search { history: &self.history, ceiling, origin, now, shortest_window_s, reach };
         let found = search.run().filter(|trend| has_evidence(trend, pace));
         let finish_s = found.and_then(|trend| pace.time_to_finish(trend.since, now)).unwrap_or(f64::INFINITY);
+        // At the limit, growth stops because it must, and a job that was killed there takes a while to shrink.
+        let was_at_limit = |trend: &Trend| {
+            let lately = self.history.highest(now - PAUSE_SHARE_OF_WINDOW * trend.window_s(), now);
+            lately.unwrap_or(peak).max(earlier_peak) >= 0.97 * ceiling
+        };
 
         match (self.standing, found) {
             (None, Some(trend)) => {
@@ -94,8 +101,7 @@ impl Forecaster {
                 self.on_trial.take_if(|trend| now - trend.at > 2.0 * TRIAL_SHARE_OF_WINDOW * trend.window_s());
                 None
             }
-            // At the limit, growth stops because it must.
-            (Some((_, latest)), _) if peak < 0.97 * ceiling && self.has_stopped(&latest, now) => {
+            (Some((_, latest)), _) if !was_at_limit(&latest) && self.has_stopped(&latest, now) => {
                 self.harmless_height = self.history.highest(latest.since, now).unwrap_or(0.0) + 0.01 * ceiling;
                 self.withdraw(Reason::GrowthStopped)
             }
@@ -134,7 +140,7 @@ impl Forecaster {
 
     /// Neither envelope has gained a fair part of what the trend promised, for longer than a pause would last.
     fn has_stopped(&self, trend: &Trend, now: f64) -> bool {
-        let span = (0.35 * trend.window_s()).max(now - trend.at);
+        let span = (PAUSE_SHARE_OF_WINDOW * trend.window_s()).max(now - trend.at);
         let (earlier, middle) = (now - 1.5 * span, now - span);
         let gained = |later: Option<f64>, before: Option<f64>| later.zip(before).map_or(0.0, |(a, b)| a - b);
         let peaks = gained(self.history.highest(now - span / 2.0, now), self.history.highest(earlier, middle));

@@ -120,7 +120,7 @@ impl HostPool {
             let seconds = (t - then).max(1e-3);
             sample.refault_rate = (now.refaulted_bytes.saturating_sub(before.refaulted_bytes) as f64 / seconds) as u64;
             let stalled = now.stalled_s.zip(before.stalled_s).map_or(0.0, |(now, before)| (now - before) / seconds);
-            sample.stalled = (stalled * 100.0).round() / 100.0;
+            sample.stalled = (stalled.min(1.0) * 100.0).round() / 100.0;
         }
     }
 }

@@ -301,6 +301,7 @@ impl Watch {
 
     fn finish(mut self, t: f64, end: End, inbox: &mpsc::Receiver<Command>) -> Summary {
         self.listen(t, Agents::finish);
+        self.ledger.judge.close();
         let ended = self.attempt(t, Part::Processes, |it| it.job.scan());
         self.attempt(t, Part::Host, |it| {
             it.host.read(t, &it.job, &mut it.ledger);

@@ -12,6 +12,7 @@ include!(concat!(env!("OUT_DIR"), "/agent.rs"));
 /// A socket's whole path must fit in 108 bytes.
 const LONGEST_BASE: usize = 50;
 
+/// Only one that can be written to will do: a read-only image may have been built with this folder in it.
 pub fn find() -> io::Result<PathBuf> {
     let uid = rustix::process::geteuid().as_raw();
     let usable = |base: &PathBuf| {
@@ -22,7 +23,9 @@ pub fn find() -> io::Result<PathBuf> {
         let home = base.join(format!("memwarden-{uid}"));
         let _ = DirBuilder::new().mode(0o700).create(&home);
         // Code is run from here, so another user's folder or link of that name must not be trusted.
-        if home.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == uid && it.mode() & 0o777 == 0o700) {
+        let private =
+            home.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == uid && it.mode() & 0o777 == 0o700);
+        if private && rustix::fs::access(&home, rustix::fs::Access::WRITE_OK).is_ok() {
             return Ok(home);
         }
     }
