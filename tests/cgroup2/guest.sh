@@ -1,0 +1,49 @@
+#!/bin/sh
+# Runs inside the virtual machine, with the interpreter, a job and the kernel's folder as arguments. Each case
+# leaves a recording, a log and a status in the working folder, under its own name.
+python=$1 job=$2 root=/sys/fs/cgroup
+PATH=$(dirname "$python"):$PATH:/usr/sbin
+[ -e $root/cgroup.controllers ] || mount -t cgroup2 none $root
+echo +memory > $root/cgroup.subtree_control
+modprobe --dirname "$3" virtio_blk
+mkswap /dev/vda && swapon /dev/vda
+
+# group NAME SETTING=VALUE...: as in a pod, there is no swap unless it is asked for.
+group() {
+    folder=$root/$1; shift
+    mkdir -p "$folder"
+    for setting in swap.max=0 "$@"; do echo "${setting#*=}" > "$folder/memory.${setting%=*}"; done
+}
+within() { sh -c 'echo $$ > "$0/cgroup.procs" && exec "$@"' "$root/$@"; }
+# watch NAME GROUP COMMAND...
+watch() {
+    name=$1 place=$2; shift 2
+    within "$place" memwarden run --out "$name" -- "$@" > "$name.log" 2>&1
+    echo $? > "$name.status"
+}
+
+group pod max=140M
+echo +memory > $root/pod/cgroup.subtree_control
+group pod/container max=400M
+watch nested pod/container "$python" "$job"
+
+group box max=120M
+within box unshare --cgroup --mount sh -c "umount $root; mount -t cgroup2 none $root; memwarden status --json" > box.json
+# A child with no memory controller of its own, as systemd makes them.
+mkdir $root/box/plain
+watch worker box/plain sh -c '"$0" -c "bytearray(200 << 20)" || exit 3' "$python"
+watch cache box/plain sh -c 'exec 3< /dev/vdb; cat /dev/vdb > /dev/null && sleep 1'
+
+group together max=140M oom.group=1
+watch together together "$python" "$job"
+
+group swapping max=90M swap.max=70M
+watch swapping swapping "$python" "$job"
+
+group throttled high=60M max=400M
+# It would stall for good, so it is ended once that has been said.
+watch throttled throttled sh -c 'echo $$ > throttled.pid; exec "$@"' sh "$python" "$job" &
+for _ in $(seq 90); do grep -qs 'warning.thrash' throttled.log && break; sleep 1; done
+kill -KILL "$(cat throttled.pid)"
+wait
+sync
