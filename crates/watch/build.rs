@@ -11,8 +11,8 @@ fn sources(folder: &Path) -> Vec<PathBuf> {
 
 fn main() {
     let variable = |name| PathBuf::from(std::env::var_os(name).expect("set by cargo"));
-    let agent = variable("CARGO_MANIFEST_DIR").join("../../python/memwarden/agent");
-    println!("cargo::rerun-if-changed=../../python/memwarden/agent");
+    let agent = variable("CARGO_MANIFEST_DIR").join("../../python/memwarden/_agent");
+    println!("cargo::rerun-if-changed=../../python/memwarden/_agent");
     let mut paths = sources(&agent);
     paths.sort();
     let (mut files, mut hasher) = (Vec::new(), DefaultHasher::new());

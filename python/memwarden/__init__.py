@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from memwarden._readings import print_device_mem_info as print_device_mem_info
     from memwarden._readings import reset_peak_device_memory as reset_peak_device_memory
     from memwarden._stats import Stats as Stats
-    from memwarden.weights import load_into as load_into
-    from memwarden.weights import load_weights as load_weights
+    from memwarden._weights import load_into as load_into
+    from memwarden._weights import load_weights as load_weights
 
 # Each public name and its module, which is imported on first use.
 _HOMES = {
@@ -40,8 +40,8 @@ _HOMES = {
     "print_device_mem_info": "_readings",
     "reset_peak_device_memory": "_readings",
     "Stats": "_stats",
-    "load_into": "weights",
-    "load_weights": "weights",
+    "load_into": "_weights",
+    "load_weights": "_weights",
 }
 
 # `import *` and `help()` must work without transformers.

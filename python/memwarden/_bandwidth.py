@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from memwarden import _native
+from memwarden._agent.accelerator import Accelerator, accelerator
 from memwarden._readings import GB, gpus
-from memwarden.agent.accelerator import Accelerator, accelerator
 
 _PROFILE_BYTES = 16 << 20
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 # That of `memwarden run --rescue`, and that of a Ray worker.
-_RESCUE_PACKAGES = "_memwarden_agent.rescue", "memwarden.agent.rescue"
+_RESCUE_PACKAGES = "_memwarden_agent.rescue", "memwarden._agent.rescue"
 
 
 class Guard:

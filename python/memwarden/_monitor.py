@@ -9,9 +9,9 @@ from time import monotonic
 from typing import Any
 
 from memwarden import _arguments, _native, _watch
+from memwarden._agent.accelerator import accelerator
 from memwarden._process import global_rank, say
 from memwarden._readings import GB, device_usage
-from memwarden.agent.accelerator import accelerator
 
 SHORTEST_RECORD_S = 0.1
 

@@ -6,8 +6,8 @@ import os
 from typing import TypedDict
 
 from memwarden import _native
+from memwarden._agent.accelerator import accelerator
 from memwarden._process import global_rank, say
-from memwarden.agent.accelerator import accelerator
 
 GB = 2**30
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")

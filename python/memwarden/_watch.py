@@ -9,7 +9,7 @@ from typing import Any
 
 from memwarden import _native
 
-_SUPERVISORS_AGENT, _OWN_AGENT = "_memwarden_agent", "memwarden.agent"
+_SUPERVISORS_AGENT, _OWN_AGENT = "_memwarden_agent", "memwarden._agent"
 
 
 def is_disabled() -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 __all__ = ["rescued"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-RAYS_DEFAULT_THRESHOLD = 0.95
+_RAYS_DEFAULT_THRESHOLD = 0.95
 
 
 def rescued(train: Function, *, out: str | os.PathLike[str] | None = None) -> Function:
@@ -35,7 +35,7 @@ def rescued(train: Function, *, out: str | os.PathLike[str] | None = None) -> Fu
 def _kill_threshold() -> float:
     if os.environ.get("RAY_memory_monitor_refresh_ms") == "0":  # noqa: SIM112
         return 1.0
-    return min(float(os.environ.get("RAY_memory_usage_threshold", RAYS_DEFAULT_THRESHOLD)), 1.0)  # noqa: SIM112
+    return min(float(os.environ.get("RAY_memory_usage_threshold", _RAYS_DEFAULT_THRESHOLD)), 1.0)  # noqa: SIM112
 
 
 def _runs_folder(context: Any) -> str:
@@ -50,8 +50,8 @@ def _run(train: Callable[[], Any], out: str | None) -> Any:
 
     if _watch.is_disabled() or sys.platform != "linux":
         return train()
-    from memwarden.agent import link
-    from memwarden.agent.rescue import desk, hooks, saves
+    from memwarden._agent import link
+    from memwarden._agent.rescue import desk, hooks, saves
 
     context = __import__("ray.train").train.get_context()
     out, is_first = out or _runs_folder(context), context.get_world_rank() == 0

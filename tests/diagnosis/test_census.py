@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from memwarden.agent import census, link
+from memwarden._agent import census, link
 
 MIB = 1 << 20
 THIS = sys.modules[__name__]

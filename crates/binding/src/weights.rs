@@ -1,4 +1,4 @@
-//! The safetensors reader, for `memwarden.weights`.
+//! The safetensors reader, for `memwarden._weights`.
 
 mod block;
 

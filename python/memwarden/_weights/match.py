@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memwarden._native import Checkpoint
-from memwarden.weights._frameworks import Framework
+from memwarden._weights.frameworks import Framework
 
 _log = logging.getLogger("memwarden")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memwarden._native import Filler
-from memwarden.weights._frameworks import Framework
+from memwarden._weights.frameworks import Framework
 
 # Every piece starts where any dtype, and a device's copy engine, would like it to.
 _ALIGNMENT = 256

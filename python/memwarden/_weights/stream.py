@@ -7,8 +7,8 @@ from typing import Any
 
 from memwarden._native import Checkpoint, Stream
 from memwarden._stats import Stats
-from memwarden.weights._account import Account, budget_text, checked
-from memwarden.weights._frameworks import Framework
+from memwarden._weights.account import Account, budget_text, checked
+from memwarden._weights.frameworks import Framework
 
 Stage = Callable[[str, Any], Any]
 Named = list[tuple[str, Any]]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from memwarden._native import Checkpoint, Filler, converts
 from memwarden._stats import Stats
-from memwarden.weights._account import Account, budget_text, checked
-from memwarden.weights._frameworks import Framework
-from memwarden.weights._match import Target, match
-from memwarden.weights._staging import Staging
+from memwarden._weights.account import Account, budget_text, checked
+from memwarden._weights.frameworks import Framework
+from memwarden._weights.match import Target, match
+from memwarden._weights.staging import Staging
 
 _log = logging.getLogger("memwarden")
 
