@@ -22,6 +22,9 @@ watch() {
     echo $? > "$name.status"
 }
 
+group throttled high=60M max=400M
+(watch throttled throttled sh -c 'echo $$ > throttled.pid; exec "$@"' sh "$python" "$job") &
+
 group pod max=140M
 echo +memory > $root/pod/cgroup.subtree_control
 group pod/container max=400M
@@ -40,9 +43,7 @@ watch together together "$python" "$job"
 group swapping max=90M swap.max=70M
 watch swapping swapping "$python" "$job"
 
-group throttled high=60M max=400M
-# It would stall for good, so it is ended once that has been said.
-watch throttled throttled sh -c 'echo $$ > throttled.pid; exec "$@"' sh "$python" "$job" &
+# The throttled job would stall for good, so it is ended once that has been said.
 for _ in $(seq 90); do grep -qs 'warning.thrash' throttled.log && break; sleep 1; done
 kill -KILL "$(cat throttled.pid)"
 wait
