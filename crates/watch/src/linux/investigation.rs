@@ -58,8 +58,8 @@ impl Investigation {
         Self { diagnose, sender, tracer: None, inquiry: None, high: 0, followed_at: f64::NEG_INFINITY }
     }
 
-    /// Whether use has just jumped, to a new high or by much of the headroom. Only new highs come often enough
-    /// to matter and are bounded in number, so a recurring jump is followed rarely.
+    /// Whether use has just jumped, to a new high or by much of the headroom. New highs are bounded in number. A
+    /// jump that recurs at every step is not, so it is followed ever more rarely.
     pub fn is_alarming(&mut self, t: f64, before: u64, host: &HostPool) -> bool {
         let (used, headroom) = (host.used(), host.reading.headroom());
         let rise = used.saturating_sub(before);
@@ -67,7 +67,8 @@ impl Investigation {
         if new_high {
             self.high = used;
         }
-        before > 0 && (new_high && rise > headroom / 100 || rise > headroom / 2 && t - self.followed_at > 5.0)
+        let rested = t - self.followed_at > (t / 60.0).clamp(5.0, 900.0);
+        before > 0 && (new_high && rise > headroom / 100 || rise > headroom / 2 && rested)
     }
 
     pub fn follow(&mut self, t: f64, pid: u32, job: &Job, host: &HostPool) {
