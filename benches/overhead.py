@@ -1,13 +1,18 @@
-"""What watching costs, beside psrecord, TraceML and memray where they are installed.
+"""What watching costs, beside psrecord, TraceML and memray.
 
-    python benches/overhead.py [supervisor] [start] [training] [census] [spike]
+    python benches/overhead.py [supervisor] [training] [month] [start] [census] [spike]
 
-Each part prints a Markdown table. Costs are CPU time, which a busy machine disturbs less than wall time.
+Each part prints a Markdown table. `scripts/setup --bench` installs the peers, and `month` needs `faketime`.
+Costs are CPU time, which a busy machine disturbs less than wall time.
 """
 
+import collections
 import json
-import resource
+import os
+import random
+import shlex
 import shutil
+import socket
 import statistics
 import subprocess
 import sys
@@ -19,61 +24,30 @@ from pathlib import Path
 import psutil
 
 SCRATCH = Path(tempfile.mkdtemp(prefix="memwarden-bench-"))
-RUN = ["memwarden", "run", "--quiet", "--out", str(SCRATCH / "out")]
-SETTLE_S, MEASURE_S = 8, 30
-
-STEADY = """
-import os, sys, time
-ballast = b"x" * (300 << 20)
-for _ in range(int(sys.argv[1]) - 1):
-    if os.fork() == 0:
-        os.execvp("sleep", ["sleep", sys.argv[2]])
-end = time.time() + int(sys.argv[2])
-while time.time() < end:
-    time.sleep(0.1)
-"""
-TRAINING = """
-import statistics, time, torch
-torch.set_num_threads(1)
-model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 256))
-optimizer, batch, costs = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(256, 256), []
-for _ in range(1500):
-    started = time.thread_time()
-    optimizer.zero_grad()
-    (model(batch) - batch).square().mean().backward()
-    optimizer.step()
-    costs.append(time.thread_time() - started)
-from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
-started = time.thread_time()
-for _ in range(200_000):
-    for hook in hooks.values():
-        hook(optimizer, (), {})
-print("RESULT", statistics.median(costs), (time.thread_time() - started) / 200_000)
-"""
-CENSUS = """
-import resource, time, torch
-from transformers import GPT2LMHeadModel, Trainer
-from memwarden.agent import census
-records = [[index] for index in range(5_000_000)]
-for stages in (1, 2):
-    faults, started = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.thread_time()
-    taken, _ = census.take("host", stages, int(0.015 * (4 << 30)))
-    seconds = time.thread_time() - started
-    touched = (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) * resource.getpagesize()
-    print(f"| {stages} | {taken['stages']} | {seconds:.3f} s | {touched / 2**20:.1f} MiB | {touched / (4 << 30):.2%} |")
-"""
-SPIKE = """
-import sys, time
-time.sleep(1.5 + float(sys.argv[2]))
-started = time.monotonic()
-spike = b"x" * (int(sys.argv[1]) << 20)
-print(time.monotonic() - started)
-"""
+SETTLE_S, MEASURE_S = 10, 30
+TURNS, STEPS_A_TURN = 300, 4
+CLOCK_SPEED = 6000
 
 
-def script(name: str, source: str) -> list[str]:
-    (SCRATCH / name).write_text(source)
-    return [sys.executable, str(SCRATCH / name)]
+def job(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, str(Path(__file__).resolve().parent / "jobs" / f"{name}.py"), *map(str, arguments)]
+
+
+def memwarden(command: list[str], *options: str, out: str = "out") -> list[str]:
+    return ["memwarden", "run", "--quiet", "--out", str(SCRATCH / out), *options, "--", *command]
+
+
+def psrecord(command: list[str]) -> list[str]:
+    return ["psrecord", f"exec {shlex.join(command)}", "--log", os.devnull, "--include-children", "--interval", "1"]
+
+
+def heading(*columns: str) -> None:
+    row(*columns)
+    print("|---" * len(columns) + "|", flush=True)
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def cpu_s(processes: list[psutil.Process]) -> float:
@@ -82,93 +56,148 @@ def cpu_s(processes: list[psutil.Process]) -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
+def private_mb(processes: list[psutil.Process]) -> float:
+    return sum(it.rss - it.shared for it in map(psutil.Process.memory_info, processes)) / 1e6
+
+
 def supervisor() -> None:
-    """All cases run at once; the jobs only sleep."""
-    job, life = script("steady.py", STEADY), str(SETTLE_S + MEASURE_S + 8)
-    cases = {f"memwarden, {count} processes": [*RUN, "--", *job, str(count), life] for count in (10, 100, 1000)}
-    cases["memwarden, 10 processes at 95% of `--limit`"] = [*RUN, "--limit", "322M", "--", *job, "10", life]
-    if shutil.which("psrecord"):
-        log = ["--log", str(SCRATCH / "psrecord.log"), "--include-children", "--interval", "1"]
-        cases["psrecord each second, 10 processes"] = ["psrecord", " ".join([*job, "10", life]), *log]
-    runs = {name: psutil.Popen(command, stdout=subprocess.DEVNULL) for name, command in cases.items()}
-    time.sleep(SETTLE_S)
-    own = {
-        name: [run, *(it for it in run.children() if it.cmdline()[0] == "signal-witness")] for name, run in runs.items()
-    }
-    before = {name: cpu_s(processes) for name, processes in own.items()}
-    time.sleep(MEASURE_S)
-    print("| Watcher | Share of one core | Private memory | Resident, with code |\n|---|---|---|---|")
-    for name, processes in own.items():
-        memory = [process.memory_info() for process in processes]
-        private, resident = (
-            sum(it.rss - it.shared for it in memory),
-            memory[0].rss + sum(it.rss - it.shared for it in memory[1:]),
-        )
-        share = (cpu_s(processes) - before[name]) / MEASURE_S
-        print(f"| {name} | {share:.3%} | {private / 1e6:.1f} MB | {resident / 1e6:.1f} MB |")
-    for run in runs.values():
-        run.wait()
+    """One size of job at a time, since psrecord lists the whole machine's processes at each sample."""
+    heading("Processes", "Watcher", "Share of one core", "Private memory", "Resident, with code")
+    for count in (10, 100, 1000):
+        steady = job("steady", count, SETTLE_S + MEASURE_S + 5)
+        cases = {"memwarden": memwarden(steady), "psrecord": psrecord(steady)}
+        if count == 10:
+            cases["memwarden, at 95% of `--limit`"] = memwarden(steady, "--limit", "322M")
+        runs = {name: psutil.Popen(it, stdout=subprocess.DEVNULL) for name, it in cases.items() if shutil.which(it[0])}
+        time.sleep(SETTLE_S)
+        own = {
+            name: [run, *(it for it in run.children() if it.cmdline()[0] == "signal-witness")]
+            for name, run in runs.items()
+        }
+        before = {name: cpu_s(processes) for name, processes in own.items()}
+        time.sleep(MEASURE_S)
+        for name, (main, *helpers) in own.items():
+            share = (cpu_s(own[name]) - before[name]) / MEASURE_S
+            resident = main.memory_info().rss / 1e6 + private_mb(helpers)
+            row(f"{count:,}", name, f"{share:.3%}", f"{private_mb(own[name]):.1f} MB", f"{resident:.1f} MB")
+        for run in runs.values():
+            run.wait()
 
 
-def start() -> None:
-    print("| Command | Bare | Added by memwarden |\n|---|---|---|")
-    for command in (["true"], [sys.executable, "-c", "pass"]):
-        times: list[list[float]] = [[], []]
-        for _ in range(60):
-            for prefix, taken in zip(([], [*RUN, "--"]), times, strict=True):
-                started = time.perf_counter()
-                subprocess.run(prefix + command, check=True)
-                taken.append(1000 * (time.perf_counter() - started))
-        bare, watched = map(statistics.median, times)
-        print(f"| `{Path(command[0]).name}` | {bare:.1f} ms | {watched - bare:.1f} ms |")
+class Trainer:
+    """The training job under one watcher. It steps only when it is told to."""
+
+    def __init__(self, command: list[str], listener: socket.socket) -> None:
+        environment = {**os.environ, "BENCH_SOCKET": listener.getsockname(), "PYTHONHASHSEED": "0"}
+        # With these, glibc keeps what a step frees, and page faults don't drown what is being measured.
+        environment |= {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.run = psutil.Popen(command, env=environment, cwd=SCRATCH, **quiet)
+        self.channel = listener.accept()[0].makefile("rw")
+        pid = int(self.channel.readline())
+        os.sched_setaffinity(pid, [max(os.sched_getaffinity(0))])
+        self.watchers = [it for it in (self.run, *self.run.children(recursive=True)) if it.pid != pid]
+        self.steps_s: list[float] = []
+        self.hooks_s: list[float] = []
+
+    def take_turn(self) -> None:
+        print(STEPS_A_TURN, file=self.channel, flush=True)
+        for figures, total in zip((self.steps_s, self.hooks_s), self.channel.readline().split(), strict=True):
+            figures.append(float(total) / STEPS_A_TURN)
 
 
 def training() -> None:
-    job = script("training.py", TRAINING)
+    """The jobs take short turns on one core, so that whatever slows the machine slows them all alike."""
+    bare = job("training")
     cases = {
-        "bare": job,
-        "memwarden": [*RUN, "--", *job],
-        "psrecord": ["psrecord", " ".join(job), "--log", str(SCRATCH / "log"), "--include-children", "--interval", "1"],
-        "TraceML": ["traceml", "run", job[1]],
-        "memray": ["memray", "run", "--quiet", "--force", "--output", str(SCRATCH / "memray.bin"), job[1]],
+        "bare": bare,
+        "bare again": bare,
+        "memwarden": memwarden(bare),
+        "psrecord": psrecord(bare),
+        "TraceML": ["traceml", "run", bare[1]],
+        "memray": ["memray", "run", "--quiet", "--force", "--output", str(SCRATCH / "memray.bin"), bare[1]],
     }
-    print("| Under | CPU a step | Of that, optimizer hooks | CPU of the whole run |\n|---|---|---|---|")
-    for name, command in cases.items():
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        done = shutil.which(command[0]) and subprocess.run(command, capture_output=True, text=True, cwd=SCRATCH)
-        if not done or "RESULT" not in done.stdout:
-            print(f"| {name} | did not run | | |")
-            continue
-        step, hooks = map(float, done.stdout.split("RESULT")[1].split()[:2])
-        whole = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        print(f"| {name} | {step * 1e3:.2f} ms | {hooks * 1e6:.2f} µs ({hooks / step:.3%}) | {whole:.1f} s |")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(SCRATCH / "turns"))
+        listener.listen()
+        listener.settimeout(180)
+        trainers = {name: Trainer(command, listener) for name, command in cases.items() if shutil.which(command[0])}
+    for trainer in trainers.values():
+        for _ in range(20):
+            trainer.take_turn()
+        trainer.steps_s, trainer.hooks_s = [], []
+    started, before = time.monotonic(), {name: cpu_s(it.watchers) for name, it in trainers.items()}
+    shuffled = random.Random(0).sample
+    for _ in range(TURNS):
+        for trainer in shuffled(list(trainers.values()), len(trainers)):
+            trainer.take_turn()
+    seconds, base = time.monotonic() - started, trainers["bare"]
+    heading("Under", "CPU a step", "Against bare", "Optimizer hooks, over bare", "Its other processes, of a core")
+    for name, trainer in trainers.items():
+        changes = [mine / other - 1 for mine, other in zip(trainer.steps_s, base.steps_s, strict=True)]
+        error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
+        step, hooks = statistics.mean(trainer.steps_s), statistics.mean(trainer.hooks_s) - statistics.mean(base.hooks_s)
+        change = f"{sum(trainer.steps_s) / sum(base.steps_s) - 1:+.2%} ± {error:.2%}"
+        outside = (cpu_s(trainer.watchers) - before[name]) / seconds
+        row(name, f"{step * 1e3:.2f} ms", change, f"{hooks * 1e6:.1f} µs ({hooks / step:.3%})", f"{outside:.3%}")
+    for trainer in trainers.values():
+        trainer.channel.close()
+        trainer.run.wait()
+
+
+def month() -> None:
+    """The real supervisor, with its clock sped up. Its job's clock is left alone."""
+    heading("Recording", "Events", "Samples a pool", "Supervisor's private memory", "`report`")
+    command = memwarden(["env", "-u", "LD_PRELOAD", *job("month", 8, CLOCK_SPEED)], out="month")
+    run, most_mb = psutil.Popen(["faketime", "-m", "-f", f"+0 x{CLOCK_SPEED}", *command]), 0.0
+    while run.poll() is None:
+        most_mb = max(most_mb, private_mb(run.children()))
+        time.sleep(1)
+    (recording,) = (SCRATCH / "month").iterdir()
+    facts = [json.loads(line)[1] for line in recording.read_text().splitlines()]
+    assert facts[-1]["end"]["exit_code"] == 0
+    samples = collections.Counter(fact["sample"]["pool"] for fact in facts if "sample" in fact).values()
+    started = time.perf_counter()
+    subprocess.run(["memwarden", "report", recording], check=True, stdout=subprocess.DEVNULL)
+    read_s, megabytes = time.perf_counter() - started, recording.stat().st_size / 1e6
+    counts = f"{len(facts):,}", f"{min(samples):,} to {max(samples):,}"
+    row(f"{megabytes:.1f} MB", *counts, f"{most_mb:.1f} MB", f"{read_s:.1f} s")
+
+
+def start() -> None:
+    heading("Command", "Bare", "Added by memwarden")
+    for command in (["true"], [sys.executable, "-c", "pass"]):
+        times: list[list[float]] = [[], []]
+        for _ in range(60):
+            for words, taken in zip((command, memwarden(command)), times, strict=True):
+                started = time.perf_counter()
+                subprocess.run(words, check=True)
+                taken.append(1000 * (time.perf_counter() - started))
+        bare, watched = map(statistics.median, times)
+        row(f"`{Path(command[0]).name}`", f"{bare:.1f} ms", f"{watched - bare:.1f} ms")
 
 
 def census() -> None:
-    print("| Stages asked | Finished | Pause (CPU) | Memory | Of a 4 GiB limit |\n|---|---|---|---|---|", flush=True)
-    subprocess.run(script("census.py", CENSUS), check=True)
+    heading("Census", "Stages finished", "Pause (CPU time)", "Memory allocated", "Of the limit")
+    subprocess.run(job("census"), check=True)
 
 
 def spike() -> None:
     """Each spike takes all the headroom under a declared limit, which stands for the kill."""
-    print("| Headroom | Time to fill it | Line caught |\n|---|---|---|")
+    heading("Headroom", "Time to fill it", "Line caught")
     for mebibytes in (32, 64, 128, 256, 512):
         caught, lasted = 0, []
-        for trial in range(5):
-            out = SCRATCH / f"spike-{mebibytes}-{trial}"
-            command = ["memwarden", "run", "--quiet", "--out", str(out), "--limit", f"{mebibytes + 5}M", "--"]
-            lasted.append(
-                float(
-                    subprocess.check_output([*command, *script("spike.py", SPIKE), str(mebibytes), str(trial * 0.037)])
-                )
-            )
-            facts = [json.loads(line)[1] for line in next(out.iterdir()).read_text().splitlines()]
+        for trial in range(10):
+            out = f"spike-{mebibytes}-{trial}"
+            command = memwarden(job("spike", mebibytes, trial * 0.037), "--limit", f"{mebibytes + 5}M", out=out)
+            lasted.append(float(subprocess.check_output(command)))
+            facts = [json.loads(line)[1] for line in next((SCRATCH / out).iterdir()).read_text().splitlines()]
             sites = [rise["site"] for fact in facts if "trace" in fact for rise in fact["trace"]["at_peak"]]
-            caught += any(site and site["line"] == 5 for site in sites)
-        print(f"| {mebibytes} MiB | {1000 * statistics.median(lasted):.0f} ms | {caught} of 5 |")
+            caught += any(site and site["line"] == 8 for site in sites)
+        row(f"{mebibytes} MiB", f"{1000 * statistics.median(lasted):.0f} ms", f"{caught} of 10")
 
 
-PARTS: dict[str, Callable[[], None]] = {part.__name__: part for part in (supervisor, start, training, census, spike)}
+PARTS: dict[str, Callable[[], None]] = {it.__name__: it for it in (supervisor, training, month, start, census, spike)}
 
 if __name__ == "__main__":
     try:
