@@ -27,7 +27,7 @@ def check(build: str, folder: Path) -> None:
 
     host = json.loads(run(memwarden, "status", "--json"))["pools"][0]
     assert 0 < host["used_bytes"] < host["limit_bytes"], host
-    assert float(run(python, "-c", "import memwarden; print(memwarden.get_host_memory_usage())")) > 0
+    assert 0 < float(run(python, "-c", "import memwarden; print(memwarden.get_ram_usage()['ratio'])")) < 1
     run(memwarden, "run", "--out", "failed", "--", python, "-c", "raise SystemExit(3)", status=3)
     if sys.platform != "linux":
         return

@@ -14,7 +14,7 @@ group() {
     mkdir -p "$folder"
     for setting in swap.max=0 "$@"; do echo "${setting#*=}" > "$folder/memory.${setting%=*}"; done
 }
-within() { sh -c 'echo $$ > "$0/cgroup.procs" && exec "$@"' "$root/$@"; }
+within() { sh -c 'echo $$ > "$0/$1/cgroup.procs" && shift && exec "$@"' "$root" "$@"; }
 # watch NAME GROUP COMMAND...
 watch() {
     name=$1 place=$2; shift 2
