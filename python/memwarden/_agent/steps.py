@@ -24,6 +24,8 @@ class Count:
         self.total: int | None = None
         self.batches = 0
         self.stepped: set[int] = set()
+        # The optimizer whose next step only adds one, if there is just one.
+        self.counting = 0
         self.trainer_counts = False
         self.lightning: Callable[[], Any] = lambda: None
         self.started = monotonic()
@@ -69,13 +71,12 @@ def _advance(step: int) -> None:
 
 
 def _optimizer_stepped(optimizer: object) -> None:
-    if count.trainer_counts:
-        return
+    count.counting = 0
     if (trainer := count.lightning()) is not None and trainer.training:
         _advance(trainer.global_step + 1)
     # With several optimizers, a new step starts when one of them comes round again.
     elif not count.stepped or id(optimizer) in count.stepped or len(count.stepped) > 8:
-        count.stepped = {id(optimizer)}
+        count.stepped, count.counting = {id(optimizer)}, id(optimizer)
         count.total = None
         _advance(count.step + 1)
     else:
@@ -89,7 +90,13 @@ def _hook_optimizers(module: ModuleType) -> None:
     def after_step(optimizer: object, args: object, kwargs: object) -> None:
         # Traced into a compiled step, the count would break the graph or recompile it each time.
         compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None)
-        if compiling is None or not compiling():
+        if (compiling is not None and compiling()) or count.trainer_counts:
+            return
+        # A step leaves the caches cold, so each call that is saved here is worth microseconds.
+        if id(optimizer) == count.counting and monotonic() < count.due:
+            count.step += 1
+            count.unsaid = True
+        else:
             stepped(optimizer)
 
     if register := getattr(module, "register_optimizer_step_post_hook", None):
@@ -156,7 +163,7 @@ def _lightning_epoch_starts(loop: Any, *_: object) -> None:
     import weakref
 
     trainer = loop.trainer
-    count.lightning = weakref.ref(trainer)
+    count.lightning, count.counting = weakref.ref(trainer), 0
     # `estimated_stepping_batches` would set up the data again.
     ends = [trainer.max_steps] if trainer.max_steps > 0 else []
     batches, epochs = trainer.num_training_batches, trainer.max_epochs
