@@ -24,8 +24,9 @@ from pathlib import Path
 import psutil
 
 SCRATCH = Path(tempfile.mkdtemp(prefix="memwarden-bench-"))
-SETTLE_S, MEASURE_S = 10, 30
-TURNS, STEPS_A_TURN = 300, 4
+# A calm job of many processes is scanned once a minute.
+SETTLE_S, MEASURE_S = 10, 120
+TURNS, STEPS_A_TURN, UNBROKEN_STEPS = 300, 4, 400
 CLOCK_SPEED = 6000
 
 
@@ -93,17 +94,21 @@ class Trainer:
         environment |= {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self.run = psutil.Popen(command, env=environment, cwd=SCRATCH, **quiet)
-        self.channel = listener.accept()[0].makefile("rw")
+        self.connection = listener.accept()[0]
+        self.channel = self.connection.makefile("rw")
         pid = int(self.channel.readline())
         os.sched_setaffinity(pid, [max(os.sched_getaffinity(0))])
         self.watchers = [it for it in (self.run, *self.run.children(recursive=True)) if it.pid != pid]
-        self.steps_s: list[float] = []
-        self.hooks_s: list[float] = []
 
-    def take_turn(self) -> None:
-        print(STEPS_A_TURN, file=self.channel, flush=True)
-        for figures, total in zip((self.steps_s, self.hooks_s), self.channel.readline().split(), strict=True):
-            figures.append(float(total) / STEPS_A_TURN)
+    def step(self, count: int) -> tuple[float, float]:
+        """CPU seconds for each step, and for its optimizer hooks."""
+        print(count, file=self.channel, flush=True)
+        whole, hooks = self.channel.readline().split()
+        return float(whole) / count, float(hooks) / count
+
+    def end(self) -> None:
+        self.connection.shutdown(socket.SHUT_RDWR)
+        self.run.wait()
 
 
 def training() -> None:
@@ -123,26 +128,27 @@ def training() -> None:
         listener.settimeout(180)
         trainers = {name: Trainer(command, listener) for name, command in cases.items() if shutil.which(command[0])}
     for trainer in trainers.values():
-        for _ in range(20):
-            trainer.take_turn()
-        trainer.steps_s, trainer.hooks_s = [], []
+        trainer.step(50)
     started, before = time.monotonic(), {name: cpu_s(it.watchers) for name, it in trainers.items()}
-    shuffled = random.Random(0).sample
+    shuffled, steps_s = random.Random(0).sample, collections.defaultdict(list)
     for _ in range(TURNS):
-        for trainer in shuffled(list(trainers.values()), len(trainers)):
-            trainer.take_turn()
-    seconds, base = time.monotonic() - started, trainers["bare"]
+        for name in shuffled(list(trainers), len(trainers)):
+            steps_s[name].append(trainers[name].step(STEPS_A_TURN)[0])
+    outside = {
+        name: (cpu_s(it.watchers) - before[name]) / (time.monotonic() - started) for name, it in trainers.items()
+    }
+    # The agent reports by the clock, so its share is true only of a job that never waits for its turn.
+    hooks_s = {name: trainers[name].step(UNBROKEN_STEPS)[1] for name in ("bare", "bare again", "memwarden")}
     heading("Under", "CPU a step", "Against bare", "Optimizer hooks, over bare", "Its other processes, of a core")
-    for name, trainer in trainers.items():
-        changes = [mine / other - 1 for mine, other in zip(trainer.steps_s, base.steps_s, strict=True)]
+    for name, turns in steps_s.items():
+        changes = [mine / other - 1 for mine, other in zip(turns, steps_s["bare"], strict=True)]
         error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
-        step, hooks = statistics.mean(trainer.steps_s), statistics.mean(trainer.hooks_s) - statistics.mean(base.hooks_s)
-        change = f"{sum(trainer.steps_s) / sum(base.steps_s) - 1:+.2%} ± {error:.2%}"
-        outside = (cpu_s(trainer.watchers) - before[name]) / seconds
-        row(name, f"{step * 1e3:.2f} ms", change, f"{hooks * 1e6:.1f} µs ({hooks / step:.3%})", f"{outside:.3%}")
+        change = f"{sum(turns) / sum(steps_s['bare']) - 1:+.2%} ± {error:.2%}"
+        step, hooks = statistics.mean(turns), hooks_s.get(name, 0) - hooks_s["bare"]
+        in_hooks = f"{hooks * 1e6:.1f} µs ({hooks / step:.3%})" if name in hooks_s else ""
+        row(name, f"{step * 1e3:.2f} ms", change, in_hooks, f"{outside[name]:.3%}")
     for trainer in trainers.values():
-        trainer.channel.close()
-        trainer.run.wait()
+        trainer.end()
 
 
 def month() -> None:
