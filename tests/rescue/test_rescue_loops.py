@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -25,7 +26,10 @@ def test_a_leak_finishes_with_no_step_lost(tmp_path, capped):
     assert (tmp_path / "job/steps.log").read_text() == unbroken_log(400)
     assert done.stdout.count("after training") == 1
     assert "kept" in done.report["causes"][0]["holder"]
-    assert len(list((tmp_path / "job/out").iterdir())) == 1
+    (recording,) = (tmp_path / "job/out").iterdir()
+    for later_try in recording.read_text().split('"kind":"restarted"')[1:]:
+        first_peak = re.search(r'"pool":"host","floor":\d+,"peak":(\d+)', later_try)[1]
+        assert int(first_peak) < 100 << 20, "the last try's peak was counted in this one"
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ use super::watcher::{Command, Options, Root, Sender};
 use crate::Ledger;
 use crate::recording::masked;
 use memwarden_judge::event::{End, FORMAT, Start};
+use memwarden_judge::rescue::Rescue;
 use memwarden_judge::{Fact, Summary};
 use memwarden_sensors::{Tree, slurm_limit};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -152,7 +153,7 @@ impl Watch {
                 let _ = rustix::io::read(bell, &mut [0; 8]);
                 for command in inbox.try_iter() {
                     match command {
-                        Command::Tell(fact) => self.ledger.publish(t, fact),
+                        Command::Tell(fact) => self.tell(t, fact),
                         Command::Exclude(pid) => self.job.tree.exclude(pid),
                         Command::Scan if t - self.scanned > 100.0 * self.scan_cost_s => self.scan(t),
                         Command::Scan => {}
@@ -165,6 +166,28 @@ impl Watch {
                 next_tick = t + self.tick(t);
             }
         }
+    }
+
+    fn tell(&mut self, t: f64, fact: Fact) {
+        // Left for the next sample, the last try's peak would pass for a spike of the new one.
+        if fact == Fact::Rescue(Rescue::Restarted) {
+            self.scan(t);
+            self.close_samples(t);
+        }
+        self.ledger.publish(t, fact);
+    }
+
+    /// Records all that has been read of each pool, and any peak that only the kernel saw.
+    fn close_samples(&mut self, t: f64) {
+        self.attempt(t, Part::Host, |it| {
+            it.host.read(t, &it.job, &mut it.ledger);
+            it.host.flush(t, &mut it.ledger);
+        });
+        self.attempt(t, Part::Pools, |it| {
+            it.pools.read(t, &it.job, &mut it.ledger);
+            it.pools.flush(t, &mut it.ledger);
+        });
+        self.attempt(t, Part::Devices, |it| it.devices.flush(t, &mut it.ledger));
     }
 
     /// Says whether the bell rang, and whether an agent spoke.
@@ -303,15 +326,7 @@ impl Watch {
         self.listen(t, Agents::finish);
         self.ledger.judge.close();
         let ended = self.attempt(t, Part::Processes, |it| it.job.scan());
-        self.attempt(t, Part::Host, |it| {
-            it.host.read(t, &it.job, &mut it.ledger);
-            it.host.flush(t, &mut it.ledger);
-        });
-        self.attempt(t, Part::Pools, |it| {
-            it.pools.read(t, &it.job, &mut it.ledger);
-            it.pools.flush(t, &mut it.ledger);
-        });
-        self.attempt(t, Part::Devices, |it| it.devices.flush(t, &mut it.ledger));
+        self.close_samples(t);
         // A job that succeeded was no victim.
         let failed = end.exit_code != Some(0);
         self.attempt(t, Part::Kills, |it| it.check_kills(t, if failed { &ended } else { &[] }, failed));
