@@ -45,6 +45,14 @@ def test_a_kill_that_the_job_survives_is_only_noted(watched):
     assert report["outcome"] == "completed"
 
 
+def test_a_process_is_named_for_what_its_wrapper_became(watched):
+    done = watched(["sh", "-c", "sleep 1; exec sleep 3"], "--diagnose")
+    (recording,) = done.out.iterdir()
+    facts = [json.loads(line)[1] for line in recording.read_text().splitlines()]
+    processes = [fact["process"] for fact in facts if "process" in fact]
+    assert [it["name"] for it in processes if it["pid"] == processes[0]["pid"]][-1] == "sleep"
+
+
 def test_sigkill_by_hand_is_not_an_oom_kill(watched, script):
     source = "import os, time; data = b'x' * (100 << 20); time.sleep(0.5); os.kill(os.getpid(), 9)"
     report = watched(script(source), limit="150M").report

@@ -11,6 +11,8 @@ const FORKED_WITHOUT_EXEC: u64 = 0x40;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stat {
+    /// The kernel's short name for it, which `exec` changes.
+    pub name: [u8; 15],
     pub parent: u32,
     /// Dead, or dying with its memory already gone.
     pub ended: bool,
@@ -128,11 +130,16 @@ impl Stat {
 
     fn parse(line: &[u8]) -> Option<Self> {
         // The name comes first, in brackets, and may hold any byte.
-        let after_name = line.get(line.iter().rposition(|&byte| byte == b')')? + 2..)?;
+        let name_end = line.iter().rposition(|&byte| byte == b')')?;
+        let (mut name, after_name) = ([0; 15], line.get(name_end + 2..)?);
+        name.iter_mut()
+            .zip(line[..name_end].iter().skip_while(|&&byte| byte != b'(').skip(1))
+            .for_each(|(to, from)| *to = *from);
         let mut words = [&[][..]; 22];
         words.iter_mut().zip(after_name.split(|&byte| byte == b' ')).for_each(|(slot, word)| *slot = word);
         let virtual_bytes = number(words[20])?;
         Some(Self {
+            name,
             parent: number(words[1])?.try_into().ok()?,
             // A process whose main thread has left shows as a zombie while other threads go on.
             ended: virtual_bytes == 0 && number(words[17])? <= 1,

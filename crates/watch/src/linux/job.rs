@@ -21,8 +21,8 @@ pub struct Role {
 pub struct Job {
     pub tree: Tree,
     roles: BTreeMap<u32, Role>,
-    /// Processes on record, and whether each was then still a plain fork.
-    introduced: BTreeMap<u32, bool>,
+    /// Processes on record, each with its short name and whether it was then still a plain fork.
+    introduced: BTreeMap<u32, ([u8; 15], bool)>,
     pub ever_had_python: bool,
     /// The process behind the latest jump in use.
     pub last_riser: Option<u32>,
@@ -61,12 +61,12 @@ impl Job {
         }
     }
 
-    /// Puts a process's name on record, once.
+    /// Puts a process's name on record, once for each program that it runs.
     pub fn introduce(&mut self, t: f64, pid: u32, ledger: &mut Ledger) {
         let Some(stat) = self.tree.members().get(&pid).map(|it| it.stat).or_else(|| Process(pid).stat()) else {
             return;
         };
-        if self.introduced.insert(pid, stat.forked) == Some(stat.forked) {
+        if self.introduced.insert(pid, (stat.name, stat.forked)) == Some((stat.name, stat.forked)) {
             return;
         }
         let Some(command) = Process(pid).command() else { return };
