@@ -29,6 +29,8 @@ pub struct Growth<'a> {
     pub growers: Vec<Grower>,
     /// From a rising number of processes.
     pub arrivals: f64,
+    /// Processes went on arriving. Workers that all start as the window opens do not.
+    pub piling_up: bool,
     /// Shared memory that no process of the job maps.
     pub shared: f64,
     pub kernel: f64,
@@ -80,7 +82,8 @@ impl<'a> Growth<'a> {
         growers.retain(|grower| grower.rate > 0.1 * fastest && grower.rate * count > 0.1 * total);
         let arrivals = if more_processes { (own - of_growers).max(0.0) } else { 0.0 };
         let unseen = (total - own.max(0.0) - shared.max(0.0) - kernel.max(0.0)).max(0.0);
-        Some(Self { total, growers, arrivals, shared: unmapped, kernel, unseen, first, last })
+        let piling_up = last.count >= first.count + 3 && last.count > snapshots[snapshots.len() / 4].1.count;
+        Some(Self { total, growers, arrivals, piling_up, shared: unmapped, kernel, unseen, first, last })
     }
 }
 

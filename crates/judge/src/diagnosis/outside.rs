@@ -19,7 +19,7 @@ impl Case<'_> {
         let can_copy = growth.last.maybe_copied as f64 >= 0.3 * growth.unseen * self.window.seconds();
         let is_neighbours = !can_copy || neighbours_rate.is_some_and(|rate| rate > 0.5 * growth.unseen);
         // Forks that pile up are counted by their arrival, however little of them is yet their own.
-        let forks = !is_neighbours && growth.last.count >= growth.first.count + 3;
+        let forks = !is_neighbours && growth.piling_up;
         let (arrivals, unseen) =
             if forks { (growth.arrivals + growth.unseen, 0.0) } else { (growth.arrivals, growth.unseen) };
 
