@@ -152,7 +152,8 @@ impl Summary {
         self.pools.retain(|pool| pool.name != limit.pool || pool.limit_source == limit.source);
         if self.pool(&limit.pool).is_none() {
             self.pools.push(Pool { name: limit.pool.clone(), limit_source: limit.source.clone(), ..Pool::default() });
-            self.pools.sort_by_key(|pool| (pool.name != HOST, pool.name != SHM));
+            // Length comes before the name, so that `cuda:10` follows `cuda:9`.
+            self.pools.sort_by_key(|pool| (pool.name != HOST, pool.name != SHM, pool.name.len(), pool.name.clone()));
         }
         for pool in self.pools.iter_mut().filter(|pool| pool.name == limit.pool) {
             (pool.limit_bytes, pool.swap_bytes) = (limit.bytes, limit.swap_bytes);
