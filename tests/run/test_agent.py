@@ -62,6 +62,19 @@ def test_two_optimizers_make_one_step(watched, script):
     assert (report["steps"], report["total_steps"]) == (23, None)
 
 
+def test_steps_between_reports_are_all_counted(watched, script):
+    source = """
+        import torch
+        first, second = [torch.optim.SGD([torch.zeros(2)], lr=0.1) for _ in range(2)]
+        for _ in range(3000):
+            first.step()
+        for _ in range(1000):
+            first.step()
+            second.step()
+    """
+    assert watched(script(source)).report["steps"] == 4000
+
+
 def test_the_trainer_gives_its_last_step(watched, script):
     source = """
         import torch, transformers

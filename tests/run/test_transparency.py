@@ -178,22 +178,23 @@ def test_a_panic_in_the_watching_does_not_change_the_status(tmp_path):
     assert "panicked" in done.stderr and "no verdict" in done.stderr
 
 
-def test_a_full_disk_is_reported_and_the_job_goes_on():
-    command = [
-        "sh",
-        "-c",
-        'ulimit -f 1; exec "$@"',
-        "sh",
-        *RUN[:-1],
-        "--no-agent",
-        "--",
-        "sh",
-        "-c",
-        "sleep 1.5; exit 4",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+def test_a_limit_on_file_size_is_reported_and_the_job_goes_on():
+    limited = ["sh", "-c", 'ulimit -f 1; exec "$@"', "sh"]
+    job = ["sh", "-c", "sleep 1.5; exit 4"]
+    done = subprocess.run([*limited, *RUN[:-1], "--no-agent", "--", *job], capture_output=True, text=True)
     assert done.returncode == 4
     assert done.stderr.count("cannot record") == 1
+
+
+def test_a_full_disk_is_reported_and_the_job_goes_on(tmp_path):
+    fill = 'mount -t tmpfs -o size=16k full "$0" && head -c 16384 /dev/zero > "$0/filler" && exec "$@"'
+    full = ["unshare", "--mount", "sh", "-c", fill, tmp_path]
+    if subprocess.run([*full, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    job = ["sh", "-c", "sleep 1.5; echo finished; exit 4"]
+    done = subprocess.run([*full, *RUN[:-1], "--out", tmp_path / "out", "--", *job], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (4, "finished\n")
+    assert done.stderr.count("No space left") == 1
 
 
 def test_the_recording_may_be_deleted(tmp_path):

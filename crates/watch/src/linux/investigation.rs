@@ -3,6 +3,7 @@
 use super::agents::{Agents, wake};
 use super::host::HostPool;
 use super::job::Job;
+use super::jumps::Jumps;
 use super::survey::survey;
 use super::tracer::{Order, Tracer};
 use super::{Sender, source};
@@ -49,32 +50,22 @@ pub struct Investigation {
     sender: Sender,
     tracer: Option<Tracer>,
     inquiry: Option<Inquiry>,
-    high: u64,
-    followed_at: f64,
+    jumps: Jumps,
 }
 
 impl Investigation {
     pub fn new(diagnose: bool, sender: Sender) -> Self {
-        Self { diagnose, sender, tracer: None, inquiry: None, high: 0, followed_at: f64::NEG_INFINITY }
+        Self { diagnose, sender, tracer: None, inquiry: None, jumps: Jumps::new() }
     }
 
-    /// Whether use has just jumped, to a new high or by much of the headroom. New highs are bounded in number. A
-    /// jump that recurs at every step is not, so it is followed ever more rarely.
     pub fn is_alarming(&mut self, t: f64, before: u64, host: &HostPool) -> bool {
-        let (used, headroom) = (host.used(), host.reading.headroom());
-        let rise = used.saturating_sub(before);
-        let new_high = used > self.high + host.reading.limit_bytes / 200;
-        if new_high {
-            self.high = used;
-        }
-        let rested = t - self.followed_at > (t / 60.0).clamp(5.0, 900.0);
-        before > 0 && (new_high && rise > headroom / 100 || rise > headroom / 2 && rested)
+        self.jumps.is_alarming(t, before, host.used(), host.reading.limit_bytes, host.reading.headroom())
     }
 
     pub fn follow(&mut self, t: f64, pid: u32, job: &Job, host: &HostPool) {
         let limit = host.reading.limit_bytes;
         let (poll, patience, longest) = (Duration::from_millis(1), Duration::from_millis(40), Duration::from_secs(2));
-        self.followed_at = t;
+        self.jumps.followed_at = t;
         self.trace(job, Order { pid, poll, quantum: limit / 400, patience, longest, report_every: limit / 25 });
     }
 

@@ -5,6 +5,7 @@ mod devices;
 mod host;
 mod investigation;
 mod job;
+mod jumps;
 mod kills;
 mod link;
 mod pools;
