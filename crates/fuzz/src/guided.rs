@@ -11,7 +11,9 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
 });
 static SEEDS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| TARGET.seeds());
 
-fuzz_target!(|input: &[u8]| _ = (TARGET.run)(input));
+fuzz_target!(|input: &[u8]| {
+    (TARGET.run)(input);
+});
 
 fuzz_mutator!(|buffer: &mut [u8], length: usize, most: usize, seed: u32| {
     let rng = &mut fastrand::Rng::with_seed(seed.into());
