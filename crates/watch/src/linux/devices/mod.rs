@@ -163,7 +163,7 @@ impl DevicePools {
             None => pool.identity == identity,
         };
         if !self.pools.iter().any(same) && self.pools.len() < MOST_POOLS {
-            let mut names = (index..).map(|number| format!("{}:{number}", shortened(kind, 16)));
+            let mut names = (index..=usize::MAX).map(|number| format!("{}:{number}", shortened(kind, 16)));
             let name = names.find(|name| self.pools.iter().all(|pool| pool.name != *name))?;
             self.pools.push(Pool::new(name, identity.clone(), device.cloned()));
         }
