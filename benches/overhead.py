@@ -172,15 +172,16 @@ def month() -> None:
 
 def start() -> None:
     heading("Command", "Bare", "Added by memwarden")
-    for command in (["true"], [sys.executable, "-c", "pass"]):
+    python = [sys.executable, "-c"]
+    for command, rounds in ((["true"], 60), ([*python, "pass"], 60), ([*python, "import torch"], 15)):
         times: list[list[float]] = [[], []]
-        for _ in range(60):
+        for _ in range(rounds):
             for words, taken in zip((command, memwarden(command)), times, strict=True):
                 started = time.perf_counter()
                 subprocess.run(words, check=True)
                 taken.append(1000 * (time.perf_counter() - started))
         bare, watched = map(statistics.median, times)
-        row(f"`{Path(command[0]).name}`", f"{bare:.1f} ms", f"{watched - bare:.1f} ms")
+        row(f"`{shlex.join([Path(command[0]).name, *command[1:]])}`", f"{bare:.1f} ms", f"{watched - bare:.1f} ms")
 
 
 def census() -> None:
