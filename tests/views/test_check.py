@@ -59,6 +59,21 @@ def test_a_real_leak_far_from_the_limit(watched, script, most, status):
     assert ("--mem=64M" in text, "still growing" in text) == (status == 0, status == 1)
 
 
+def test_a_long_start_before_a_short_trial_is_no_leak(watched, script):
+    job = script("""
+        import time, memwarden
+        loaded = []
+        for _ in range(100):
+            loaded.append(b"x" * (2 << 20))
+            time.sleep(0.1)
+        with memwarden.Guard() as guard:
+            for _ in range(25):
+                time.sleep(0.1)
+                guard.step()
+    """)
+    assert check(watched(job, "--limit", "4G").out, "--no-leak") == 0
+
+
 def test_completions_and_help():
     script = memwarden("completions", "bash").stdout
     complete = (

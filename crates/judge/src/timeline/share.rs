@@ -89,9 +89,11 @@ impl Timeline {
             let levels = self.pools.get(pool).map_or(&[][..], |pool| pool.levels.points());
             levels.iter().map(|(t, level)| (*t, level.floor)).collect()
         };
-        let stepping = self.first_step_s.zip(self.steps.points().last().map(|last| last.0));
-        let whole = (0.0, summary.duration_s);
-        let (start, end) = stepping.filter(|(start, end)| end - start > 0.25 * summary.duration_s).unwrap_or(whole);
+        // All before the first step is start-up, however long. Steps that end early were not the job's main work.
+        let start = self.first_step_s.unwrap_or(0.0);
+        let last_step = self.steps.points().last().map(|last| last.0);
+        let end = last_step.filter(|end| end - start > 0.25 * (summary.duration_s - start));
+        let end = end.unwrap_or(summary.duration_s);
         growth(&floors, start + (end - start) / 3.0, end - (end - start) / 20.0)
     }
 }
