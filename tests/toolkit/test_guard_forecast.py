@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -70,6 +71,16 @@ def test_phases_are_recorded(capped, script, tmp_path, supervised):
     assert (report["outcome"], report["steps"]) == ("completed", 3)
     assert peaks["eval"] - peaks["train"] == pytest.approx(150, abs=10)
     assert "in `eval`, host memory peaked at" in subprocess.check_output(["memwarden", "report", out], text=True)
+
+
+def test_under_a_declared_limit_a_phase_counts_only_the_job(capped, script, tmp_path):
+    neighbour = "import subprocess, sys; ballast = b'x' * (500 << 20); subprocess.run(sys.argv[1:], check=True)"
+    out = str(tmp_path / "recording")
+    run = ["memwarden", "run", "--limit", "400M", "--out", out, "--", *script(PHASES), out]
+    subprocess.run([*capped("2G"), sys.executable, "-c", neighbour, *run], check=True)
+    report = json.loads(subprocess.check_output(["memwarden", "report", out, "--json"]))
+    highest = max(entry["peak_bytes"] for entry in report["phases"])
+    assert highest == pytest.approx(report["pools"][0]["peak_bytes"], rel=0.15)
 
 
 def test_a_folder_that_cannot_be_written_does_not_stop_training(script):

@@ -11,6 +11,7 @@ use memwarden_judge::diagnosis::crash_kind;
 use memwarden_judge::event::{Progress, Raised};
 use memwarden_judge::evidence::Crash;
 use memwarden_judge::forecast::sample_interval_s;
+use memwarden_judge::peaks::Peak;
 use memwarden_judge::text::shortened;
 use memwarden_sensors::Process;
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,6 +26,8 @@ pub struct Agents {
     pub ever_heard: bool,
     /// Left for the device pools, with who said it.
     pub device_news: Vec<(u32, News)>,
+    /// Left for the host pool, which knows how much of each is the job's.
+    pub peaks: Vec<Peak>,
     /// The process whose steps are the job's.
     leader: Option<(u32, Progress)>,
     unpublished: Option<Progress>,
@@ -44,6 +47,7 @@ impl Agents {
             files,
             ever_heard: false,
             device_news,
+            peaks: Vec::new(),
             leader: None,
             unpublished: None,
             published_at,
@@ -89,7 +93,7 @@ impl Agents {
             }
             Says::Devices(report) => self.device_news.push((pid, News::Report(report))),
             Says::DeviceError(failure) => self.device_news.push((pid, News::Failure(failure))),
-            Says::Peaks(peaks) => ledger.publish(t, Fact::Peaks(peaks)),
+            Says::Peaks(peaks) => self.peaks.extend(peaks),
             Says::Error { text, frames } => {
                 if let Some(kind) = crash_kind(&text, frames.iter().map(|frame| frame.0.as_str())) {
                     let site =

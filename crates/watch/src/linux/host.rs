@@ -2,7 +2,9 @@
 
 use super::job::Job;
 use crate::{Gauge, Ledger};
+use memwarden_judge::Fact;
 use memwarden_judge::event::HOST;
+use memwarden_judge::peaks::Peak;
 use memwarden_sensors::{Host, Member, Reading, Strain};
 use std::sync::Arc;
 
@@ -16,6 +18,8 @@ pub struct HostPool {
     /// A limit on the job alone that the kernel doesn't show, and its source.
     declared: Option<(u64, Arc<str>)>,
     is_declared: bool,
+    /// How much more the kernel's pool holds than `reading` shows.
+    others_bytes: u64,
     /// The kernel's pool before the job had grown.
     baseline: Option<Reading>,
     high_water: Option<u64>,
@@ -31,6 +35,7 @@ impl HostPool {
             reading: Reading::default(),
             declared: declared.map(|(bytes, source)| (bytes, source.into())),
             is_declared: false,
+            others_bytes: 0,
             baseline: None,
             high_water: None,
             cache_at_last_sample: 0,
@@ -63,6 +68,7 @@ impl HostPool {
             .declared_reading(&kernels, job)
             .filter(|it| favour * it.headroom() as f64 <= kernels.headroom() as f64);
         self.is_declared = declared.is_some();
+        self.others_bytes = declared.as_ref().map_or(0, |it| kernels.used_bytes.saturating_sub(it.used_bytes));
         self.reading = declared.unwrap_or(kernels);
         self.gauge.add(ledger, t, &self.reading, || !self.is_declared && self.sensor.kills_as_group());
     }
@@ -84,6 +90,16 @@ impl HostPool {
         let grown = kernels.used_bytes.saturating_sub(baseline.used_bytes + new_shared);
         let used_bytes = grown.clamp(own, own + job.total(Member::maybe_copied_bytes)) + shared_bytes;
         Some(Reading { limit_bytes, limit_source, used_bytes, shared_bytes, ..Reading::default() })
+    }
+
+    /// Callbacks measure the kernel's pool, and under a declared limit only the job's part of that counts.
+    pub fn publish_peaks(&self, t: f64, mut peaks: Vec<Peak>, ledger: &mut Ledger) {
+        for peak in peaks.iter_mut().filter(|peak| peak.pool == HOST) {
+            peak.peak_bytes = peak.peak_bytes.saturating_sub(self.others_bytes);
+        }
+        if !peaks.is_empty() {
+            ledger.publish(t, Fact::Peaks(peaks));
+        }
     }
 
     /// Counts a peak that came and went between readings.

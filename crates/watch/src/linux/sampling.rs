@@ -204,6 +204,8 @@ impl Watch {
         self.attempt(t, Part::Agents, |it| {
             it.agents.as_mut().map(|agents| hear(agents, t, &mut it.ledger, &mut it.job))
         });
+        let peaks = self.agents.as_mut().map(|agents| std::mem::take(&mut agents.peaks)).unwrap_or_default();
+        self.attempt(t, Part::Agents, |it| it.host.publish_peaks(t, peaks, &mut it.ledger));
         let news = self.agents.as_mut().map(|agents| std::mem::take(&mut agents.device_news)).unwrap_or_default();
         self.attempt(t, Part::Devices, |it| it.devices.listen(t, news, &mut it.job, &mut it.ledger));
     }
