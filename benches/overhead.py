@@ -140,7 +140,7 @@ def training() -> None:
     # The agent reports by the clock, so its share is true only of a job that never waits for its turn.
     hooks_s = {name: trainers[name].step(UNBROKEN_STEPS)[1] for name in ("bare", "bare again", "memwarden")}
     heading("Under", "CPU a step", "Against bare", "Optimizer hooks, over bare", "Its other processes, of a core")
-    for name, turns in steps_s.items():
+    for name, turns in ((name, steps_s[name]) for name in trainers):
         changes = [mine / other - 1 for mine, other in zip(turns, steps_s["bare"], strict=True)]
         error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
         change = f"{sum(turns) / sum(steps_s['bare']) - 1:+.2%} ± {error:.2%}"
