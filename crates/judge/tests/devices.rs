@@ -196,6 +196,25 @@ fn under_a_fraction_the_neighbour_is_not_at_fault() {
 }
 
 #[test]
+fn a_fraction_stays_the_limit_after_its_process_until_something_else_takes_the_device() {
+    let (total, allowed, held) = (bytes(80.0), bytes(20.0), bytes(19.0));
+    let capped = Allocator { pid: 1, allocated: held, peak: held, reserved: held, ..Allocator::default() };
+    let mut pool = DevicePool::default();
+    pool.hear(total, Allocator { allowed: Some(allowed), ..capped });
+    let level_at = |pool: &mut DevicePool, used| {
+        let level = pool.level(Some(Whole { total, used: bytes(used) }), false);
+        (level.limit, level.floor)
+    };
+    assert_eq!(level_at(&mut pool, 19.5), (allowed, held));
+    pool.keep(|_| false);
+    // The driver frees a dead process's memory a little later.
+    assert_eq!(level_at(&mut pool, 19.5), (allowed, 0));
+    assert_eq!(level_at(&mut pool, 0.0), (allowed, 0));
+    assert_eq!(level_at(&mut pool, 30.0), (total, bytes(30.0)));
+    assert_eq!(level_at(&mut pool, 1.0), (total, bytes(1.0)));
+}
+
+#[test]
 fn with_no_list_of_processes_a_context_is_not_taken_for_a_neighbour() {
     let own = [Allocator { pid: 1, reserved: bytes(10.0), ..Allocator::default() }];
     assert_eq!(Shares::of(bytes(11.0), &[], &own, |_| false).others, 0);

@@ -42,6 +42,8 @@ pub struct DevicePool {
     /// The last two figures for what is in no allocator. The cache may grow between an allocator's report and the
     /// driver's, so only the lesser is trusted.
     outside: [Option<u64>; 2],
+    /// The fraction that last set the limit, and the device's use then.
+    capped: Option<(u64, u64)>,
     floor: u64,
     settling: u32,
     baseline: u64,
@@ -99,9 +101,15 @@ impl DevicePool {
         };
         let largest = self.processes.values().max_by_key(|tracked| tracked.latest.allocated);
         let fraction = largest.and_then(|it| Some((it, it.latest.allowed?))).filter(|it| it.1 < self.total);
-        let (limit, floor, rise) = match fraction.filter(|(_, allowed)| allowed.saturating_add(outside) < self.total) {
-            Some((tracked, allowed)) => (allowed, tracked.latest.allocated, rise(tracked)),
-            None => (self.total, outside.saturating_add(live), self.processes.values().map(rise).max().unwrap_or(0)),
+        let fraction = fraction.filter(|(_, allowed)| allowed.saturating_add(outside) < self.total);
+        // A fraction outlasts its process, so that the report gives the limit that was met, unless something else grows.
+        let idle = |used: u64| outside as f64 <= used as f64 + GROWTH * self.total as f64;
+        let vacated = self.capped.filter(|&(_, used)| self.processes.is_empty() && idle(used));
+        self.capped = fraction.map(|(_, allowed)| (allowed, outside.saturating_add(reserved))).or(vacated);
+        let (limit, floor, rise) = match (fraction, vacated) {
+            (Some((tracked, allowed)), _) => (allowed, tracked.latest.allocated, rise(tracked)),
+            (_, Some((allowed, _))) => (allowed, 0, 0),
+            _ => (self.total, outside.saturating_add(live), self.processes.values().map(rise).max().unwrap_or(0)),
         };
         self.processes.values_mut().for_each(|tracked| tracked.fresh_peak = 0);
         let peak = floor.saturating_add(rise).min(limit);
