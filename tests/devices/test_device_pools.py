@@ -53,4 +53,6 @@ def test_a_device_is_known_by_its_identifier_and_its_cache_is_left_out(
             for _ in range(10):
                 time.sleep(0.05), guard.step()
     """
-    assert devices(watched(script(job)).report) == {pool: 2 if kind == "cuda" else 1}
+    # The driver goes on showing the cache after its process has ended.
+    lingering = ["sh", "-c", '"$@" && sleep 1.2', "sh", *script(job)]
+    assert devices(watched(lingering).report) == {pool: 2 if kind == "cuda" else 1}

@@ -83,7 +83,7 @@ impl DevicePools {
         self.names.retain(|(pid, _), _| is_alive(*pid));
         for pool in &mut self.pools {
             pool.state.keep(is_alive);
-            let timed = pool.state.allocators().is_empty();
+            let timed = pool.is_read_on_timer(t);
             let Some(look) = timed.then(|| ask(&mut self.driver, t, pool, false, PATIENCE, ledger)).flatten() else {
                 continue;
             };

@@ -8,6 +8,8 @@ use memwarden_sensors::{Device, Reading};
 
 /// A rise of this share of the device is worth a closer look.
 const NOTABLE: u64 = 100;
+/// How long the driver may go on showing a dead process's cache, which would be taken for use.
+const RELEASE_S: f64 = 5.0;
 
 pub struct Pool {
     pub name: String,
@@ -21,7 +23,8 @@ pub struct Pool {
     /// The least that the driver ever showed as used.
     lowest: u64,
     source: Option<String>,
-    ever_reported: bool,
+    /// When it last had a living process that reports it.
+    reported_at: Option<f64>,
     /// When its holders were last looked into, and the highest figures at any such time.
     examined: (f64, [u64; 3]),
 }
@@ -29,13 +32,24 @@ pub struct Pool {
 impl Pool {
     pub fn new(name: String, identity: String, device: Option<Device>) -> Self {
         let (gauge, state, examined) = (Gauge::new(&name), DevicePool::default(), (f64::NEG_INFINITY, [0; 3]));
-        let (in_use, ever_reported) = (false, false);
-        Self { name, identity, device, state, gauge, in_use, lowest: u64::MAX, source: None, ever_reported, examined }
+        let (in_use, reported_at) = (false, None);
+        Self { name, identity, device, state, gauge, in_use, lowest: u64::MAX, source: None, reported_at, examined }
     }
 
     pub fn settle(&mut self) {
         self.state.settle();
         self.examined = (f64::NEG_INFINITY, [0; 3]);
+    }
+
+    fn note_reporters(&mut self, t: f64) {
+        if !self.state.allocators().is_empty() {
+            self.reported_at = Some(t);
+        }
+    }
+
+    pub fn is_read_on_timer(&mut self, t: f64) -> bool {
+        self.note_reporters(t);
+        self.reported_at.is_none_or(|at| t - at >= RELEASE_S)
     }
 
     /// Listing a device's processes costs far more than reading its total, so that is done at new highs, and
@@ -60,9 +74,9 @@ impl Pool {
 
     pub fn sample(&mut self, t: f64, look: Option<&Look>, at_error: bool, ledger: &mut Ledger) -> Level {
         let level = self.state.level(look.map(|look| look.whole), at_error);
-        self.ever_reported |= !self.state.allocators().is_empty();
+        self.note_reporters(t);
         self.source = look.map(|look| look.source.clone()).or(self.source.take());
-        let source = match (&self.source, self.ever_reported) {
+        let source = match (&self.source, self.reported_at.is_some()) {
             _ if level.is_fraction => "PyTorch's per-process fraction".to_owned(),
             (Some(source), true) => format!("{source}, PyTorch's cache left out"),
             (Some(source), false) => source.clone(),
