@@ -130,7 +130,7 @@ def training() -> None:
     for trainer in trainers.values():
         trainer.step(50)
     started, before = time.monotonic(), {name: cpu_s(it.watchers) for name, it in trainers.items()}
-    shuffled, steps_s = random.Random(0).sample, collections.defaultdict(list)
+    shuffled, steps_s = random.Random(0).sample, {name: [] for name in trainers}
     for _ in range(TURNS):
         for name in shuffled(list(trainers), len(trainers)):
             steps_s[name].append(trainers[name].step(STEPS_A_TURN)[0])
@@ -140,7 +140,7 @@ def training() -> None:
     # The agent reports by the clock, so its share is true only of a job that never waits for its turn.
     hooks_s = {name: trainers[name].step(UNBROKEN_STEPS)[1] for name in ("bare", "bare again", "memwarden")}
     heading("Under", "CPU a step", "Against bare", "Optimizer hooks, over bare", "Its other processes, of a core")
-    for name, turns in ((name, steps_s[name]) for name in trainers):
+    for name, turns in steps_s.items():
         changes = [mine / other - 1 for mine, other in zip(turns, steps_s["bare"], strict=True)]
         error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
         change = f"{sum(turns) / sum(steps_s['bare']) - 1:+.2%} ± {error:.2%}"
