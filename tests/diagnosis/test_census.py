@@ -146,6 +146,14 @@ def test_pandas_data_is_weighed(monkeypatch, shape):
     assert only_node(monkeypatch, make[shape]())["bytes"] / MIB == pytest.approx(4, abs=0.3)
 
 
+def test_gradients_are_told_apart_from_their_weights(monkeypatch):
+    weight = torch.ones(MIB // 4, requires_grad=True)
+    assert "gradient_bytes" not in only_node(monkeypatch, weight)
+    weight.sum().backward()
+    node = only_node(monkeypatch, weight)
+    assert (node["bytes"] / MIB, node["gradient_bytes"] / MIB) == pytest.approx((2, 1), abs=0.01)
+
+
 def test_a_deque_has_its_capacity(monkeypatch):
     assert only_node(monkeypatch, collections.deque(blocks(), maxlen=70))["capacity"] == 70
 

@@ -333,3 +333,29 @@ fn a_holder_that_grows_in_stairs_is_not_given_the_rate_of_one_stair() {
         assert!(rate <= 12.5, "{stair_mib}: {summary}");
     }
 }
+
+#[test]
+fn a_variable_that_is_only_larger_is_not_blamed_beside_a_list_that_explains_the_growth() {
+    let holders = |listed_tenths: u64| {
+        let mut bench = start("job.py");
+        for tenth in 1..=600 {
+            let (t, bytes) = (tenth as f64 / 10.0, tenth * MIB);
+            let (used, listed) = (BASE + bytes, bytes / 10 * listed_tenths);
+            let processes = vec![ProcessUse(PID, used, 0)];
+            read(&mut bench, t, Snapshot { used, own: used, count: 1, processes, ..Snapshot::default() });
+            for action in bench.decide(t) {
+                let Action::Census { stages, .. } = action else { continue };
+                let nodes = vec![
+                    Node { label: "kept".into(), bytes: listed, items: listed / MIB, ..Node::default() },
+                    Node { label: "batch".into(), bytes: bytes / 2, ..Node::default() },
+                ];
+                bench.publish(t, Fact::Census(Census { pid: PID, used, stages, nodes, ..Census::default() }));
+            }
+        }
+        let mut names: Vec<_> = bench.summary().causes.iter().filter_map(|it| it.holder.clone()).collect();
+        names.sort();
+        names
+    };
+    assert_eq!(holders(10), ["kept"]);
+    assert_eq!(holders(5), ["batch", "kept"]);
+}

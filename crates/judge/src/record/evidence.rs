@@ -211,6 +211,9 @@ pub struct Node {
     /// For a variable: how many more calls of its function are under way, each with its own. All count in `bytes`.
     #[serde(skip_serializing_if = "is_default")]
     pub other_frames: u64,
+    /// The part of `bytes` that is in its tensors' `.grad`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gradient_bytes: u64,
     /// Tensors whose `.grad` has a graph.
     #[serde(skip_serializing_if = "is_default")]
     pub gradient_graphs: u64,

@@ -44,7 +44,8 @@ def _tensor(walk: Walk, tensor: Any, base: Any, name: Name, weight: float, sampl
         if node is not None:
             walk.graphs.add(node, base, name, weight)
         elif (gradient := base.grad.__get__(tensor)) is not None:
-            walk.storages.claim_tensor(gradient, base, name, weight)
+            if walk.storages.claim_tensor(gradient, base, name, weight):
+                name.add("gradient_bytes", weight * base.numel(gradient) * base.element_size(gradient))
             if (node := base.grad_fn.__get__(gradient)) is not None:
                 walk.graphs.add(node, base, name, weight)
                 name.add("gradient_graphs", weight)

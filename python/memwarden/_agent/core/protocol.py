@@ -291,6 +291,7 @@ if TYPE_CHECKING:
             "bytes": NotRequired[int],
             "capacity": NotRequired[int],
             "class": NotRequired[str],
+            "gradient_bytes": NotRequired[int],
             "gradient_graphs": NotRequired[int],
             "graph_bytes": NotRequired[int],
             "graph_nodes": NotRequired[int],

@@ -106,7 +106,9 @@ pub fn grown<'a>(earlier: &Census, later: &'a Census, min_bytes: f64) -> Vec<Hol
         // What the earlier walk never reached was not empty.
         let before = before.or((node.stage < earlier.stages).then_some(&nothing))?;
         let gain = |value: fn(&Node) -> u64| value(node) as f64 - value(before) as f64;
-        let (gained, items) = (gain(|it| it.bytes), gain(|it| it.items));
+        // The same weights have gradients in one part of a step and none in another.
+        let gradients = if gain(|it| it.tensors) > 0.0 { 0.0 } else { gain(|it| it.gradient_bytes) };
+        let (gained, items) = (gain(|it| it.bytes) - gradients, gain(|it| it.items));
         let longer = items > 0.0 && items / node.items as f64 >= LENGTHENED_SHARE * gained / node.bytes as f64;
         let graph_nodes_gained = gain(|it| it.graph_nodes);
         let fills = node.capacity > 0 && node.address == before.address && gain(|it| it.unfilled_bytes) < 0.0;
@@ -194,6 +196,17 @@ mod tests {
             (census(1, &[(None, "registry", 9000, 90)]), census(1, &[(None, "self", 9900, 99)]));
         (earlier.nodes[0].address, later.nodes[0].address) = (7, 7);
         assert_eq!(grown(&earlier, &later, 50.0)[0].gained, 900.0);
+    }
+
+    #[test]
+    fn gradients_are_growth_only_where_there_are_more_tensors() {
+        let at = |tensors: u64, gradient_bytes| {
+            let mut census = census(1, &[(None, "weights", 100 * tensors + gradient_bytes, 0)]);
+            census.nodes[0] = Node { tensors, gradient_bytes, ..census.nodes[0].clone() };
+            census
+        };
+        assert!(paths(&at(9, 0), &at(9, 900)).is_empty());
+        assert_eq!(grown(&at(9, 900), &at(12, 1200), 50.0)[0].gained, 600.0);
     }
 
     #[test]

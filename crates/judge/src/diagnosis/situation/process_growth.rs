@@ -16,7 +16,7 @@ const MIN_CONFIRMED: f64 = 0.3;
 /// A name that gained less than this share of the growth is not followed up.
 pub const MIN_HOLDER_SHARE: f64 = 0.1;
 /// A name that has no more items than before may just be larger at this moment. It is believed only if it gained
-/// between these shares of the growth.
+/// between these shares of the growth, and names that do have more items leave room for that.
 const PLAUSIBLE_GAIN: (f64, f64) = (0.3, 3.0);
 /// Two censuses that lie close around a few large items overstate the rate. With fewer items between them than this, and
 /// a rate this far above the process's trend, the trend is given.
@@ -107,7 +107,9 @@ impl<'a> ProcessGrowth<'a> {
         let gained = if confirmed { measured.min(expected) } else { expected };
         let plausible = PLAUSIBLE_GAIN.0 * gained..PLAUSIBLE_GAIN.1 * measured;
         let mut holders = grown(earlier, later, MIN_HOLDER_SHARE * gained);
-        holders.retain(|holder| holder.accumulates || (confirmed && plausible.contains(&holder.gained)));
+        let accumulated: f64 = holders.iter().filter(|it| it.accumulates).map(|it| it.gained).sum();
+        let is_unexplained = confirmed && accumulated < (1.0 - PLAUSIBLE_GAIN.0) * gained;
+        holders.retain(|holder| holder.accumulates || (is_unexplained && plausible.contains(&holder.gained)));
         holders.retain(|holder| holder.could_explain(grower.rate * (later_at - context.window.since)));
         Some(Self { context, earlier, later, between, rate: grower.rate, gained, confirmed, holders })
     }
