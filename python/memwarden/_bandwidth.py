@@ -38,7 +38,7 @@ class Copies:
             if place == "device":
                 made = torch.empty(size, dtype=torch.uint8, device=f"{self.kind}:{self.index}")
             else:
-                # Filled, so that no copy pays for a page's first use.
+                # Fill the buffer, so that no timed copy includes a page fault.
                 made = torch.ones(size, dtype=torch.uint8, device="cpu", pin_memory=place == "pinned")
             self._buffers[place, lane] = made
         return self._buffers[place, lane][:size]

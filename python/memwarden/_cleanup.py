@@ -11,7 +11,7 @@ from memwarden._cleanup_schedule import CleanupSchedule
 if TYPE_CHECKING:
     from transformers import TrainerCallback
 else:
-    # Trainers other than Hugging Face's use this callback too, and it calls hooks by name alone.
+    # Other trainers use this callback too, and Hugging Face's calls hooks by name, so no base class is needed.
     TrainerCallback = object
 
 

@@ -35,7 +35,7 @@ class _GcPause:
 
     @staticmethod
     def end_in_child() -> None:
-        """A data worker takes no steps, so nothing else would ever collect there."""
+        """Turns collection back on in a fork. A data worker takes no steps, so nothing else would collect there."""
         if _GcPause.alive:
             _GcPause.alive = 0
             gc.enable()
@@ -81,7 +81,7 @@ class CleanupSchedule:
 
     def _start_cleanup(self) -> None:
         self._stop_cleanup()
-        # A collector that the user turned off is not ours to turn on afterwards.
+        # If the user turned the collector off, it must not be turned on afterwards.
         if self.disable_auto_gc and (gc.isenabled() or _GcPause.alive):
             self._pause = _GcPause()
 

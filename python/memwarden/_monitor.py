@@ -13,7 +13,7 @@ from memwarden._agent.devices.accelerator import accelerator
 from memwarden._process import global_rank, print_lines
 from memwarden._readings import GB, device_usage
 
-# Peaks are recorded this share of the time run so far apart, so that a recording grows far slower than time.
+# The interval between recorded peaks, as a share of the time run so far. A long job's recording then stays small.
 RECORD_INTERVAL_SHARE = 0.01
 # More often than this, recording would show in the time of a quick step.
 MIN_RECORD_INTERVAL_S = 0.1
@@ -139,7 +139,7 @@ class Run:
             self.phase = phase
 
     def take_peaks(self, *, until_now: bool = True) -> dict[str, float]:
-        """The highest figures since the last call, in GB; else only until the present phase began."""
+        """The highest figures since the last call, in GB. Without `until_now`, the current phase is left out."""
         if until_now:
             self._collect_peaks()
         peaks, self._unlogged = self._unlogged, {}
@@ -170,7 +170,7 @@ class Run:
                 if not ever_reserved:
                     continue
                 self._add_peak(pool, "allocated", allocated, exact=False)
-                # Left alone, PyTorch's counter is this stretch's peak only if it has moved during it.
+                # If PyTorch's counter is never reset, it gives this period's peak only if it changed during the period.
                 moved, self._high_water[pool] = peak != self._high_water.get(pool), peak
                 self._add_peak(pool, "peak" if resets else "high_water", peak, exact=resets or moved)
                 if resets:

@@ -1,4 +1,4 @@
-"""This process as a member of its node's watcher, which the first of a job's processes to ask starts."""
+"""This process's membership of its node's watcher. The first of a job's processes to join starts the watcher."""
 
 import os
 import shutil
@@ -33,9 +33,9 @@ def job_name() -> str:
 
 
 def _executable() -> str:
-    """The one that was installed with this package, whose environment need not be on PATH."""
+    """Finds the executable that was installed with this package, whose environment need not be on PATH."""
     packages = os.path.dirname(os.path.dirname(__file__))
-    # Where `pip install --target` puts it; then a prefix, a virtual environment and `--user`; then an editable install.
+    # These are the places for `pip install --target`; for a prefix, virtual environment or `--user`; and for `-e`.
     places = [f"{packages}/bin", f"{packages}/../../../bin", sysconfig.get_path("scripts")]
     if found := shutil.which("memwarden", path=os.pathsep.join(places)) or shutil.which("memwarden"):
         return found
@@ -43,13 +43,13 @@ def _executable() -> str:
 
 
 class Membership:
-    """Callbacks and Guards may overlap in one process. It is a member from the first's start to the last's end."""
+    """One callback's or Guard's use of the watcher. Several may overlap, and the process leaves with the last one."""
 
     _open: ClassVar[set["Membership"]] = set()
 
     def __init__(self, settings: Settings, *purposes: Purpose) -> None:
         self._pid = os.getpid()
-        # Those of a fork's parent are not this process's.
+        # A fork inherits its parent's memberships, which don't apply to it.
         self._open.difference_update([other for other in self._open if other._pid != self._pid])
         self.directory: str = next((other.directory for other in self._open), "") or _native.join_watcher(
             _executable(), settings, os.environ.get("MEMWARDEN_LIMIT") or None

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-# Launchers that run under a scheduler come before it: every rank of torchrun inherits one SLURM_PROCID.
+# Launchers' variables come before the scheduler's, since every rank of torchrun inherits one SLURM_PROCID.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 
 

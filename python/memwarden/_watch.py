@@ -29,11 +29,11 @@ def _agents() -> list[Any]:
 
 
 def rescuing_agent() -> Any:
-    """That of `memwarden run --rescue` or of a Ray worker, or None."""
+    """The agent of `memwarden run --rescue` or of a Ray worker, or None."""
     try:
         return next((agent for agent in _agents() if agent.is_enabled(agent.RESCUE)), None)
     except ImportError:
-        # `connect` says so.
+        # `connect` reports this error.
         return None
 
 

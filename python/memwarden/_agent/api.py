@@ -48,7 +48,7 @@ report_end = link.guarded(start.report_end)
 
 
 def start_waker() -> None:
-    """For a process that may take no steps, once attached. It must be called by the main thread."""
+    """Starts the waker, for an attached process that may take no steps. The main thread must call it."""
     waker.start()
     link.send({"hello": {}})
 

@@ -1,5 +1,5 @@
-# Loaded as `_memwarden_boot` where memwarden is installed, and elsewhere as `sitecustomize`, through PYTHONPATH.
-# Any Python may load it, so its syntax must suit 2.7.
+# This file is loaded as `_memwarden_boot` where memwarden is installed. Elsewhere it is loaded as `sitecustomize`,
+# through PYTHONPATH. Any Python may load it, so its syntax must suit 2.7.
 import os
 import sys
 
@@ -25,8 +25,9 @@ def _start():  # type: () -> None
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     sys.path_importer_cache.pop(here, None)
     if not is_installed:
-        # Python loads only the first `sitecustomize`, so load the one that this hides. Where there is none, `site`
-        # ignores the ImportError, as it would have without us. Python 2 clears a module that nothing refers to.
+        # Python loads only the first `sitecustomize`, so load the one that this file hides. If there is none, `site`
+        # ignores the ImportError as usual. `_ours` keeps this module alive, since Python 2 clears a module that nothing
+        # refers to.
         _ours = sys.modules.pop("sitecustomize")
         __import__("sitecustomize")
 

@@ -26,16 +26,17 @@ def rebuilt(model: Any, device: Any, torch: Any) -> list[Buffer]:
         unsaved = {name: it for name, it in unsaved.items() if it is not None and it.is_meta}
         # The initializer also draws the module's weights, which is harmless only while they are meta.
         if unsaved and initializer and all(it.is_meta for it in (*module.parameters(), *module.buffers())):
-            # A buffer that it leaves alone keeps its filling, and so differs between the two.
+            # A buffer that the initializer leaves alone keeps its fill value, and so differs between the two runs.
             first, second = (_initialized(module, initializer, unsaved, device, fill, torch) for fill in (0, 1))
             found += [Buffer(module, name, first[name]) for name in unsaved if torch.equal(first[name], second[name])]
     return found
 
 
 def guard_unfilled(model: Any) -> None:
-    """PyTorch lets a meta tensor into some operations on real ones, and returns whatever was in their memory.
+    """Makes a module that still has a meta tensor raise when it is called.
 
-    A caller may still fill it, as from a second checkpoint, so the error waits until its module is run.
+    PyTorch accepts a meta tensor in some operations on real ones, and returns uninitialized memory. A caller may still
+    fill the tensor, as from a second checkpoint, so the error waits until the module is run.
     """
     for module in model.modules():
         guards = [key for key, hook in module._forward_pre_hooks.items() if hook is _refuse_meta]

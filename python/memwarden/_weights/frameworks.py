@@ -32,7 +32,7 @@ _NAMES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _TARGETS = ("F16", "BF16", "F32", "F64")
-# DLPack's type codes for what every version of PyTorch takes that way. The rest travel as integers of their width.
+# DLPack's codes for the dtypes that every version of PyTorch accepts. Others are passed as integers of equal width.
 _INTEGER = 0
 _CARRIERS = {"uint8": 1, "float16": 2, "float32": 2, "float64": 2, "bfloat16": 4}
 

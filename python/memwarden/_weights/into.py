@@ -80,7 +80,7 @@ def load_into(
             recorder.close(scratch + staging.nbytes, read)
             stats.load_time_sec += perf_counter() - started
 
-    # Only now, so that a failed load leaves no half-filled tensor where a meta one was.
+    # Attach the tensors last, so that a failed load leaves no half-filled tensor where a meta one was.
     for target in found.targets:
         if target.needs_memory:
             _attach(target, torch)
@@ -121,7 +121,7 @@ def _fill(targets: list[Target], filler: Filler, staging: Staging, library: Fram
         if library.dtypes[code] == tensor.dtype and _is_addressable(tensor):
             spans.append((number, 0, code, tensor.data_ptr(), tensor.numel() * tensor.element_size()))
             if not is_new and not tensor.is_inference():
-                # As `copy_` would, so that autograd refuses a graph that saved the old values.
+                # Bump the version as `copy_` would, so that autograd refuses a graph that saved the old values.
                 library.module.autograd.graph.increment_version(tensor)
         else:
             staged.append((number, code, tensor))

@@ -102,7 +102,7 @@ def match(
 def _slots(model: Any) -> tuple[dict[str, Slot], list[Slot]]:
     """The slots that a checkpoint can fill, and the buffers that are never saved.
 
-    Not from `state_dict`, whose hooks may return copies: filling those would change nothing, silently.
+    This avoids `state_dict`, whose hooks may return copies. Filling a copy would silently change nothing.
     """
     saved, unsaved = {}, []
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -117,7 +117,7 @@ def _slots(model: Any) -> tuple[dict[str, Slot], list[Slot]]:
 
 
 def _is_plain(tensor: Any, torch: Any) -> bool:
-    """Whether its elements lie in its own memory. Sharded and quantized subclasses only stand for theirs."""
+    """Whether a tensor's elements are in its own memory. Sharded and quantized subclasses keep theirs elsewhere."""
     if torch.nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return tensor.layout is torch.strided and not tensor.is_quantized

@@ -8,7 +8,7 @@ from typing import Any
 from memwarden._native import Filler
 from memwarden._weights.frameworks import Framework
 
-# Every piece starts where any dtype, and a device's copy engine, would like it to.
+# This alignment suits every dtype, and a device's copy engine.
 _ALIGNMENT = 256
 # The device has the next copy queued while this thread waits for the one before.
 _COPIES_IN_FLIGHT = 2

@@ -27,7 +27,7 @@ QUICK, THOROUGH = 1, 2
 # How many of a collection's items are looked at: in a first look, in a thorough one, and inside libraries.
 QUICK_SAMPLE, THOROUGH_SAMPLE, LIBRARY_SAMPLE = 256, 2048, 16
 
-# The collector is off for a census, and was on before it.
+# True while a census has switched off a garbage collector that was on.
 _paused_collector = False
 
 
@@ -54,7 +54,7 @@ def take(
     # Our own allocations would set off a collection, which frees things and runs finalizers.
     gc.disable()
     try:
-        # Before the budget starts: this may import ctypes, which on a slow machine would use all of it.
+        # This runs before the budget starts. It may import ctypes, which could use the whole budget on a slow machine.
         census: Census = heap.caches() if pool == "host" else {}
         census.update({"pool": pool, "used": heap.used(pool), "collector_enabled": collecting, "stages": 0})
         walk = Walk(pool, Names(), Budget(max_bytes))
@@ -93,7 +93,7 @@ def _walk(census: Census, stages: int, walk: Walk, unwound: Iterable[Any]) -> li
             link.log(f"the census of {pool} stopped at {limit}, with {census['stages']} of {stages} stages done")
         census["nodes"], census["cyclic_gradient"] = names.table(), walk.graphs.has_cyclic_gradient
     finally:
-        # It holds the autograd nodes that it has seen, and a traceback may keep it alive.
+        # The walk holds the autograd nodes that it has seen, and a traceback may keep the walk alive.
         vars(walk).clear()
         budget.close()
     return files

@@ -11,7 +11,7 @@ resource = stdlib.load_privately("resource")
 
 # The job stands still during a census, and should lose less than a second.
 MAX_CPU_S = 0.8
-# On a crowded machine the job's own steps are slowed as much.
+# This limit is longer, since a crowded machine slows the job's own steps as much as the census.
 MAX_WALL_S = 8.0
 # A check makes system calls, so it is made once for this many objects.
 CHECK_EVERY = 128
@@ -21,7 +21,7 @@ _copied_bytes = 0
 
 
 class BudgetExceeded(Exception):
-    """Its text names the limit that was reached."""
+    """A census has reached a limit, which the error's text names."""
 
 
 def _faulted_bytes() -> int:

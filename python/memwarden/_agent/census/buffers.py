@@ -17,7 +17,7 @@ TENSOR_BYTES = 480
 ARRAY_BYTES = 128
 # The items of an object array are already a sample, so each gets a small one of its own.
 OBJECT_ARRAY_ITEM_SAMPLE = 8
-# An array that only one view keeps alive is held by that, our variable and `getrefcount`'s argument.
+# If only one view keeps an array alive, the references are the view, our variable and `getrefcount`'s argument.
 SOLE_VIEW_REFERENCES = 3
 
 
@@ -38,7 +38,7 @@ def _tensor(walk: Walk, tensor: Any, base: Any, name: Name, weight: float, sampl
         name.bytes += weight * TENSOR_BYTES
     if base.requires_grad.__get__(tensor):
         node = base.grad_fn.__get__(tensor)
-        # A view that was made under `no_grad` has no graph of its own, and keeps that of what it views.
+        # A view that was made under `no_grad` has no graph of its own, but keeps the graph of its base tensor alive.
         if node is None and (viewed := base._base.__get__(tensor)) is not None:
             node = base.grad_fn.__get__(viewed)
         if node is not None:
@@ -49,7 +49,7 @@ def _tensor(walk: Walk, tensor: Any, base: Any, name: Name, weight: float, sampl
             if (node := base.grad_fn.__get__(gradient)) is not None:
                 walk.graphs.add(node, base, name, weight)
                 name.add("gradient_graphs", weight)
-                # A parameter's cycle ends at each `zero_grad`.
+                # Parameters don't count, since each `zero_grad` breaks a parameter's cycle.
                 walk.graphs.has_cyclic_gradient |= class_name(type(tensor)) == "Tensor"
     return False
 
@@ -62,7 +62,7 @@ def _array(walk: Walk, array: Any, base: Any, name: Name, weight: float, sample_
         if walk.on_host and type(owner) is base and sys.getrefcount(owner) <= SOLE_VIEW_REFERENCES:
             name.add("unviewed_bytes", weight * max(0, owner.nbytes - base.nbytes.__get__(array)))
         walk.add(owner, name, "", weight, sample_size)
-    # A view's memory is its owner's, and a mapped file's is the kernel's to reclaim.
+    # A view's memory is counted in its owner. A mapped file is not counted, since the kernel can reclaim its pages.
     is_foreign = class_name(type(owner)) == "PyCapsule"
     if walk.on_host and (owner is None or is_foreign):
         address = base.__array_interface__.__get__(array)["data"][0]
@@ -78,7 +78,7 @@ def _array(walk: Walk, array: Any, base: Any, name: Name, weight: float, sample_
 
 
 def claim_exported(walk: Walk, value: Any, name: Name, weight: float) -> bool:
-    """Says whether objects of this class have a buffer at all."""
+    """Counts the buffer that `value` exports. Returns whether objects of its class export one at all."""
     try:
         with memoryview(value) as view:
             name.bytes += weight * view.nbytes

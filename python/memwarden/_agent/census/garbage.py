@@ -1,7 +1,7 @@
 """Finding unreachable cycles without collecting them.
 
-Among the newest objects, one whose references all come from the others, and that no outside reference leads to, is
-garbage. Older objects count as outside, so nothing alive is ever taken for garbage.
+The search looks at the newest objects. One of them is garbage if no reference from outside that set leads to it. Older
+objects count as outside, so a live object is never taken for garbage.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 
 # Objects examined in each generation: enough to hold whole cycles, within a small part of the budget.
 NEWEST_OF_EACH_GENERATION = 8000
-# A cycle's objects are made together, so a run of this many neighbours holds whole ones.
+# A probe examines this many neighbouring objects. A cycle's objects are made together, so it holds whole cycles.
 PROBE = 2000
-# A probe with no more garbage than this (2%) has only the strays that any program leaves.
+# Any program leaves a little garbage, so a probe that finds no more than this (2%) counts as clean.
 MAX_STRAYS_IN_PROBE = PROBE // 50
 # Each probe lies this many times further back than the last.
 PROBE_SPACING = 1.6
@@ -36,7 +36,7 @@ PROBE_SPACING = 1.6
 BISECTION_PARTS = 8
 # Listing a longer collection's items would take too much memory.
 MAX_FOLLOWED = 5000
-# Tuples that a sample leads to, at most: as many as the sample has objects of other kinds.
+# The most tuples that are added to a sample. It equals the sample's size in objects of other kinds.
 MAX_TUPLES = NEWEST_OF_EACH_GENERATION
 # The share of the memory budget that listing may take. The walk needs the rest.
 LISTING_SHARE = 0.75
@@ -61,7 +61,7 @@ def can_list_all(budget: Budget) -> bool:
 
 
 def find(budget: Budget, collecting: bool) -> list[tuple[Any, float]] | None:
-    """Each unreachable object with the number that it stands for; None if looking would cost too much."""
+    """Returns sampled unreachable objects, each with the number that it stands for, or None if that costs too much."""
     room = int(budget.bytes_left() * LISTING_SHARE)
     if gc.get_count()[0] * (FORKED_LISTING_BYTES if link.forked else LISTING_BYTES) > room:
         link.log("garbage was not counted: listing the youngest objects would exceed the memory budget")
@@ -81,7 +81,7 @@ def find(budget: Budget, collecting: bool) -> list[tuple[Any, float]] | None:
             del chosen
             budget.check()
         found = [(objects[index], weights[index]) for index in _unreachable(objects, budget)]
-        # Finding little among the young says nothing of the old, unless no collection has made any old.
+        # Little garbage among young objects says nothing about old ones, unless the collector is off and none has aged.
         if old_fit or not collecting or len(found) > PROBE:
             return found
         link.log("garbage was not counted: little is young, and listing old objects would exceed the memory budget")
@@ -91,13 +91,13 @@ def find(budget: Budget, collecting: bool) -> list[tuple[Any, float]] | None:
         return None
     finally:
         budget.reserved = 0.0
-        # It was young enough to be listed in itself.
+        # This list is young enough to appear in its own listing, which would make a cycle.
         objects.clear()
 
 
 def _sample(listed: list[Any], generation: int, budget: Budget) -> tuple[list[Any], float]:
-    """A generation's newest objects; or, where garbage goes further back, runs spread over all of it."""
-    # With the collector off, the youngest generation is all that was made since.
+    """Samples a generation's newest objects. If garbage goes further back, the sample is spread over that range."""
+    # With the collector off, the youngest generation holds everything that was made since the last collection.
     extent = len(listed) if generation == 0 else _extent_of_garbage(listed, budget)
     if extent <= NEWEST_OF_EACH_GENERATION:
         return listed[-NEWEST_OF_EACH_GENERATION:], 1.0
@@ -107,15 +107,15 @@ def _sample(listed: list[Any], generation: int, budget: Budget) -> tuple[list[An
 
 
 def _extent_of_garbage(listed: list[Any], budget: Budget) -> int:
-    """How far back from a generation's end there is garbage: by probes ever further apart, then by bisection."""
+    """Finds how far back from a generation's end there is garbage, by widening probes and then by bisection."""
 
     def has_garbage(back: int) -> bool:
         start = len(listed) - back
-        # Held as often as the others are: by its holder here, and by the probe.
+        # The first object must have as many references as the others: one from a list here, and one from the probe.
         holder = [object(), *_tuples_below(listed[start : start + PROBE], set())]
         return len(_unreachable(holder + listed[start : start + PROBE], budget)) > MAX_STRAYS_IN_PROBE
 
-    # Garbage lies among stretches of what is alive, such as a window of recent items or an import's objects.
+    # Live objects, such as recent items or an import's objects, lie between the garbage, so probing goes to the end.
     low, back = 0, PROBE
     while back <= len(listed):
         low = back if has_garbage(back) else low
@@ -136,7 +136,10 @@ def _referents(item: Any) -> list[Any]:
 
 
 def _tuples_below(objects: list[Any], seen: set[int]) -> list[Any]:
-    """The listing leaves tuples out. One that another object holds is finished, and may be part of a cycle."""
+    """Finds the tuples that `objects` hold, since the listing leaves tuples out.
+
+    A tuple that another object holds is fully built, and may be part of a cycle.
+    """
     found: list[Any] = []
     for item in chain(objects, found):
         for target in _referents(item) if len(found) < MAX_TUPLES else ():
@@ -147,7 +150,10 @@ def _tuples_below(objects: list[Any], seen: set[int]) -> list[Any]:
 
 
 def _unreachable(objects: list[Any], budget: Budget) -> list[int]:
-    """The first object is held by the list alone, and so shows what a count includes of ours."""
+    """Returns the indices of the unreachable objects.
+
+    Only the list holds the first object, so its reference count shows how many references are ours.
+    """
     index_of = {address: index for index, address in enumerate(map(id, objects))}
     counts = list(map(sys.getrefcount, objects))
     ours = counts[0]
@@ -170,8 +176,8 @@ def _unreachable(objects: list[Any], budget: Budget) -> list[int]:
 
 
 def measure(unreachable: list[tuple[Any, float]], walk: Walk) -> Group:
-    """Call it after the user's variables, so that what is alive too is not counted."""
-    # At the greatest depth, all below a name is counted in it.
+    """Sizes the garbage. Call it after walking the user's variables, so that memory they share is not counted."""
+    # A name at the greatest depth gets no children, so everything that the walk reaches is counted in this one.
     name = Name(None, "", None, None)
     name.depth = MAX_DEPTH
     for item, weight in unreachable:
@@ -188,7 +194,7 @@ def measure(unreachable: list[tuple[Any, float]], walk: Walk) -> Group:
 
 
 def _is_pythons(kind: type) -> bool:
-    """A class statement gives its instances a `__dict__`, or else has `__slots__`."""
+    """Whether a class was written in Python. Such a class has either a `__dict__` for instances or `__slots__`."""
     return "__dict__" in (members := namespace_of(kind)) or "__slots__" in members
 
 

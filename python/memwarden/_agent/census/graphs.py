@@ -15,7 +15,7 @@ from .storages import Storages
 NODE_BYTES = 500
 # A longer graph is extrapolated, so that one graph can't use up the budget.
 MAX_NODES = 12_000
-# Past this, no further name's graphs are followed.
+# Once this many nodes have been seen, the graphs of the remaining names are not followed.
 MAX_NODES_IN_ALL = 30_000
 # Leaves' accumulators carry the highest sequence number there is.
 NO_SEQUENCE = 1 << 62
@@ -49,7 +49,7 @@ class Graphs:
                     name.bytes += count * NODE_BYTES
 
     def _follow_name(self, name: Name, heads: list[tuple[Any, Any, float]]) -> float:
-        """Newest first. Graphs that there is no time for are taken to be like those that were followed."""
+        """Follows one name's graphs, newest first. Those past the limit are assumed to be like the ones followed."""
         followed, any_joined, ends_at = [], False, len(self.seen) + MAX_NODES
         for node, tensor_base, weight in sorted(heads, key=lambda head: -self._sequence(head[0])):
             if len(self.seen) >= ends_at:
@@ -57,7 +57,7 @@ class Graphs:
             nodes, scale, saved, joined = self._follow(node)
             followed.append((nodes * scale, weight, scale, saved, tensor_base))
             any_joined |= joined or scale > 1
-        # Sampled tensors whose graphs join have already covered those between them.
+        # If the sampled tensors' graphs join, they already cover the tensors between them, so nothing is scaled up.
         rest = 1 if any_joined else sum(head[2] for head in heads) / sum(graph[1] for graph in followed)
         for _, weight, scale, saved, tensor_base in followed:
             for tensor in saved:
@@ -65,9 +65,10 @@ class Graphs:
         return sum(nodes * (1 if any_joined else weight * rest) for nodes, weight, *_ in followed)
 
     def _follow(self, head: Any) -> tuple[int, float, list[Any], bool]:
-        """Its nodes, the factor for those not reached, its saved tensors, and whether it joins a graph already seen.
+        """Returns a graph's node count, a scale factor, its saved tensors, and whether it joins a graph already seen.
 
-        A graph too long to finish is taken to go on as densely back to the first operation.
+        The factor accounts for nodes that were not reached. A graph that is too long to finish is assumed to be equally
+        dense back to the first operation.
         """
         if id(head) in self.seen:
             return 0, 1, [], True
@@ -118,6 +119,6 @@ class Graphs:
                         found.append(tensor)
             except RuntimeError as error:
                 link.reraise_if_jobs(error)
-                # A backward pass has freed it.
+                # A backward pass has freed this saved tensor.
                 continue
         return found

@@ -1,4 +1,4 @@
-"""What the allocators say of themselves."""
+"""Statistics that the allocators report about themselves."""
 
 from __future__ import annotations
 

@@ -11,13 +11,13 @@ from ..core.listing import tracked_objects
 from . import garbage
 from .walk import Walk
 
-# With more, most are items of a collection that the sampling passed over, and have been counted.
+# If there are more iterators than this, most are items of a sampled collection, and have been counted with it.
 MAX_ITERATORS = 64
 _KINDS = frozenset(map(id, (types.GeneratorType, itertools.cycle)))
 
 
 def add_unnamed(walk: Walk, sample_size: int) -> None:
-    """Call it last, when all that has a name has been seen."""
+    """Counts the iterators that have no name. Call it last, after everything with a name has been seen."""
     if not garbage.can_list_all(walk.budget):
         return
     found = [it for it in tracked_objects() if id(type(it)) in _KINDS]

@@ -35,7 +35,7 @@ class Name:
         self.bytes = 0.0
         self.items = 0.0
         self.capacity = 0
-        # Below a collection, the same label on every item is one name.
+        # Below a collection, the items' attributes with the same label share one name.
         self.merged = merged
         self.more: dict[str, Any] | None = None
 
@@ -53,7 +53,7 @@ class Names:
         self.variables: dict[tuple[str, str], Name] = {}
 
     def root(self, scope: str, label: str, value: object) -> Name:
-        """A function that many threads or a recursion are in has each of its variables once."""
+        """Returns a variable's name. Frames of the same function, in threads or a recursion, share one name."""
         if (name := self.variables.get((scope, label))) is not None:
             name.merged = name.merged or {}
             name.add("other_frames", 1)
@@ -99,7 +99,7 @@ class Names:
 
     def table(self) -> list[Node]:
         self.close()
-        # A stable sort keeps a parent, which is never the smaller, ahead of its children.
+        # A parent is never smaller than its children, so a stable sort keeps it ahead of them.
         largest = sorted(self.kept, key=lambda name: -name.bytes)[:MAX_REPORTED]
         index = {id(name): number for number, name in enumerate(largest)}
         nodes = [
@@ -123,7 +123,7 @@ class Names:
 
 
 def origin(name: Name) -> dict[str, object]:
-    """Whose class it is, and for a variable, whose scope."""
+    """Says whether the object's class, and a variable's scope, belong to the user or to a library."""
     found: dict[str, object] = {}
     if roots.is_user_class(name.kind):
         found["is_users"] = True
@@ -137,5 +137,5 @@ def origin(name: Name) -> dict[str, object]:
 
 
 def class_name(kind: type) -> str:
-    """`kind.__name__` could run a metaclass's code."""
+    """Returns a class's name without `kind.__name__`, which could run a metaclass's code."""
     return str.__str__(type.__dict__["__name__"].__get__(kind))[:MAX_CLASS_CHARACTERS]

@@ -26,12 +26,12 @@ def _mincore(ctypes: Any) -> Any:
 
 
 def unwritten_bytes(address: int, size: int) -> int:
-    """0 where that is not known. Pages in swap pass for unwritten ones."""
-    # The census has imported it, if this Python has it.
+    """Returns 0 if the answer is unknown. Pages in swap are counted as unwritten."""
+    # The census has already imported ctypes, if this Python has it.
     ctypes = sys.modules.get("ctypes")
     if ctypes is None or not MIN_BYTES <= size <= MAX_BYTES or sys.platform != "linux":
         return 0
-    # Under `ulimit -v` they count, written or not.
+    # Under `ulimit -v`, pages count against the limit whether they are written or not.
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         return 0
     first, end, absent = -(-address // PAGE), (address + size) // PAGE, 0

@@ -69,7 +69,10 @@ def is_module_namespace(value: dict[Any, Any]) -> bool:
 
 
 def user_namespaces() -> list[Namespace]:
-    """Goes by package, since a look at each of a framework's thousands of modules would copy a fork's pages."""
+    """Returns the namespaces of the user's modules.
+
+    It checks each package first, because looking at a framework's thousands of modules would copy a fork's pages.
+    """
     names = ["__main__", "__mp_main__"]
     for package, modules in list(packages.imported.items()):
         top = _namespace(package)
@@ -80,7 +83,7 @@ def user_namespaces() -> list[Namespace]:
 
 
 def frames() -> list[types.FrameType]:
-    """Every thread's, outermost first, less the agent's own."""
+    """Returns every thread's frames, outermost first, without the agent's own."""
     found = []
     # No variable may be left holding this very frame: that cycle would keep every caller's locals alive.
     frame: types.FrameType | None
@@ -133,7 +136,7 @@ def locals_of(frame: types.FrameType) -> Variables:
 
 
 def suspended_variables(frame: types.FrameType | None) -> tuple[str, Variables] | None:
-    """Those of a generator or coroutine of the user's, which is on no thread's stack."""
+    """Returns the variables of a user's suspended generator or coroutine, which is on no thread's stack."""
     return (scope_of(frame), locals_of(frame)) if frame is not None and is_user_file(frame.f_code.co_filename) else None
 
 
@@ -146,7 +149,7 @@ def user_variables(namespaces: list[Namespace], stack: list[types.FrameType]) ->
 
 
 def library_locals(stack: list[types.FrameType]) -> Iterator[tuple[str, Variables]]:
-    """A worker's data set is reached only from here."""
+    """Yields the locals of library frames, which are the only way to reach a worker's data set."""
     for frame in stack:
         if not is_user_file(frame.f_code.co_filename):
             yield scope_of(frame), locals_of(frame)
@@ -181,7 +184,7 @@ def registries() -> Iterator[tuple[str, str, dict[Any, Any]]]:
 
 
 def _is_member(item: object, kind: type) -> bool:
-    """An enumeration's."""
+    """Whether `item` is a member of the enumeration `kind`."""
     return mro_of(type(item))[0] is kind
 
 

@@ -72,7 +72,7 @@ class Shape:
         self.collection: Any = None
         # The nearest base that has a handler of its own: its name, and the class.
         self.base: tuple[str, type] | None = None
-        # It has fields in C, which only the collector's traversal can show.
+        # True if the class has C fields, which only the garbage collector's traversal can show.
         self.opaque = False
         for base in mro_of(kind)[:-1]:
             space, flags = namespace_of(base), _flags_of(base)
@@ -89,7 +89,7 @@ class Shape:
             if self.base is None and (name := qualified(base)) in special:
                 self.base = (name, base)
         self.opaque |= self.attributes is None and not self.slots
-        # An extension's object may show its memory as a buffer. A view's or a mapping's is not its own.
+        # An extension's object may export its memory as a buffer. A view or a memory map exports memory it doesn't own.
         self.may_export = self.size is None and not any(
             qualified(base) in _NOT_OWNERS or type(namespace_of(base).get("__buffer__")) is types.FunctionType
             for base in mro_of(kind)
@@ -119,7 +119,7 @@ _CALLABLE_HOLDERS = ("functools.", "builtins.method")
 
 
 def is_code(kind: type) -> bool:
-    """Functions and classes of every make, and what describes them."""
+    """Whether instances of `kind` are functions or classes of any sort, or metadata about them."""
     for base in mro_of(kind)[:-1]:
         name, members = qualified(base), namespace_of(base)
         is_native = any(type(members.get(slot)) is types.WrapperDescriptorType for slot in ("__call__", "__get__"))

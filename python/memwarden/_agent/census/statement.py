@@ -1,4 +1,4 @@
-"""The statement that the main thread is in, where that shows that it has been there since the last census."""
+"""The statement that the main thread is running, where no loop can have left it and returned since the last census."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _may_loop(frame: FrameType) -> bool:
 
 def frames() -> Frames:
     """Innermost first. Empty if a loop of the user's may have left the statement and come back."""
-    # `threading` would know the main thread, but if first imported on the agent's it would take that for it.
+    # This avoids `threading`. If the agent's thread imported it first, it would take that thread for the main one.
     inward = list(dropwhile(lambda it: not _is_script(it), roots.frames()))
     inward = inward[:1] + [it for _, it in takewhile(lambda pair: pair[1].f_back is pair[0], pairwise(inward))]
     own = list(takewhile(_is_users, inward))

@@ -8,7 +8,7 @@ from ..core import link
 from . import pages
 from .names import Name
 
-# One item's graph saves the same tensor a few times. With more claims than this, sampled items share it.
+# One item's graph may save the same tensor a few times. A block with more claims is shared by the sampled items.
 MAX_OWN_CLAIMS_IN_GRAPH = 3
 
 
@@ -22,7 +22,7 @@ class Storages:
         self.pool = pool
         self.counted: set[int] = set()
         self.open: dict[int, list[Any]] = {}
-        # If it is a list, it gets each block with its name, and whether only a graph keeps it.
+        # If this is a list, each block is added to it, with its name and whether only a graph keeps it.
         self.named: list[tuple[int, Name, bool]] | None = None
 
     def claim(

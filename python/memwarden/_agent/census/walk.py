@@ -30,9 +30,9 @@ NESTED_SAMPLE_FACTOR = 4
 SMALL_LEAF_BYTES = 1024
 # What the allocator's rounding adds to a small object, on average.
 LEAF_OVERHEAD_BYTES = 8
-# A small leaf that has more references than its holder and this walk explain is shared, as constants are.
+# A small string or number with this many references is shared, as constants are. Its holder and this walk add fewer.
 SHARED_LEAF_REFERENCES = 8
-# A private list can be read only by copying it, which in a fork also copies its items' pages.
+# A list that is private to C code can be read only by copying it. In a fork, that also copies its items' pages.
 MAX_PRIVATE_ITEMS, MAX_PRIVATE_ITEMS_IN_FORK = 500_000, 5000
 LRU_CACHE = type(lru_cache(abs))
 # The collector's header and the allocator's rounding, which `__sizeof__` leaves out.
@@ -41,8 +41,11 @@ _maxlen_of = namespace_of(deque)["maxlen"].__get__
 
 
 class Walk:
-    """An object's weight is how many like it the sampling passed over. One that is reached twice is shared, and
-    counts once."""
+    """One walk over the objects of a pool.
+
+    An object's weight is the number of similar objects that it stands for in a sample. An object that is reached twice
+    is shared, and counts once.
+    """
 
     def __init__(self, pool: str, names: Names, budget: Budget) -> None:
         self.on_host = pool == "host"
@@ -55,11 +58,13 @@ class Walk:
         self.shapes: dict[int, Shape] = {}
         self.inert = set(INERT)
         self.in_libraries = False
-        # Garbage may refer to what is alive, so from it only the collector's leaves are followed.
+        # Garbage may refer to live objects, so a walk from garbage follows only objects that the collector doesn't
+        # track.
         self.leaves_only = False
-        # What is being visited was reached through C code's own fields, which Python code was never meant to see.
+        # True if the current object was reached through C fields, which Python code was never meant to see.
         self.is_private = False
-        # Weights are to be reached through their modules, though an optimizer has shorter ways to them.
+        # If true, the walk skips `param_groups` and dict keys. Weights are then named by their modules, and not by the
+        # shorter paths through an optimizer.
         self.avoids_optimizers = False
         self.storages = Storages(pool)
         self.graphs = Graphs(self.storages, budget, self.on_host)
@@ -89,11 +94,11 @@ class Walk:
                 self.queue.append([value, self.names.root(scope, prefix + label, value), 1, sample_size, False])
 
     def add_registry(self, scope: str, label: str, registry: dict[Any, Any], sample_size: int) -> None:
-        """Its entries are too large to walk many of. Two show what they share, which then counts once."""
+        """Counts a library's registry from two entries, since entries are large. What the two share counts once."""
         entries = list(dict.values(registry))
         if entries and self.is_new(registry):
             name = self.names.root(scope, f"{scope}.{label}", registry)
-            # The newest is often counted already, under a variable of the user's.
+            # The newest entry is avoided, since it is often counted already under a variable of the user's.
             name.items, chosen = len(entries), entries[len(entries) // 3 :][:2]
             for entry in chosen:
                 self.add(entry, name, "[*]", len(entries) / len(chosen), sample_size)
@@ -125,7 +130,8 @@ class Walk:
                 try:
                     self.visit(*queue.popleft())
                 except (AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError) as error:
-                    # Otherwise it changed under another thread, or its C code refuses to be looked at.
+                    # Unless the error is the job's, another thread changed the object, or its C code refuses
+                    # inspection.
                     link.reraise_if_jobs(error)
             self.graphs.follow()
         finally:
@@ -177,7 +183,10 @@ class Walk:
                     self.add(referent, name, "", weight, sample_size)
 
     def add_private_items(self, sequence: Any, base: Any, name: Name, weight: float, sample_size: int) -> None:
-        """C code may leave slots empty, as ElementTree's parser does. Reading one crashes; the collector skips it."""
+        """Reads a list or tuple through the garbage collector, which skips empty slots.
+
+        C code may leave slots empty, as ElementTree's parser does, and reading one directly crashes.
+        """
         if (length := base.__len__(sequence)) <= (MAX_PRIVATE_ITEMS_IN_FORK if link.forked else MAX_PRIVATE_ITEMS):
             self.add_items(gc.get_referents(sequence), list, name, weight, sample_size)
         else:

@@ -1,1 +1,1 @@
-"""What the rest of the agent stands on: its link to the watcher, requests, and hooks on the job's imports."""
+"""The base of the agent: its link to the watcher, requests, and hooks on the job's imports."""

@@ -1,4 +1,4 @@
-"""Stacks, as the watcher is told them."""
+"""Stacks, in the form that is sent to the watcher."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def place(frame: Any, line: int | None) -> tuple[str, int, str]:
 
 
 def stack(frame: Any) -> Frames:
-    """Innermost first, less the agent's own."""
+    """Returns a stack, innermost frame first, without the agent's own frames."""
     frames = []
     while frame is not None:
         if not str(frame.f_globals.get("__package__")).startswith(PACKAGE):

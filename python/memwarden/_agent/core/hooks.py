@@ -16,7 +16,7 @@ FAILURE_REPORTERS: list[Callable[[BaseException], object]] = []
 
 
 class Purpose:
-    """Not an `Enum`, whose import would slow every interpreter's start."""
+    """What a hook is for. It is not an `Enum`, since importing `enum` would slow every interpreter's start."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -35,7 +35,8 @@ REHEARSAL = Purpose("rehearsal")
 class Hook:
     """`install` is called once, with the job's `module`, when that is imported and `purpose` is enabled.
 
-    That is at the next import, unless it must be `at_once`, before the importer goes on. A rehearsal's always must.
+    The call normally comes at the next import. With `at_once`, and always in a rehearsal, it comes before the importing
+    code continues.
     """
 
     def __init__(
@@ -45,7 +46,10 @@ class Hook:
 
 
 def reporting_failure(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper for `around`. An engine's processes only log their errors, so those don't reach the top."""
+    """Reports a method's error, as a wrapper for `around`.
+
+    An inference engine's processes catch and log their errors, so those never reach the top level.
+    """
     try:
         return method(*args, **kwargs)
     except Exception as error:

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
     from .hooks import Hook, Purpose
 
-# Memory that grows during imports is not a leak. This many new modules are a burst worth reporting,
+# Memory that grows during imports is not a leak, so a burst of this many new modules is reported.
 BURST_MODULES = 25
-# and reports this far apart keep up with the watcher's sampling.
+# Reports this far apart keep up with the watcher's sampling.
 BURST_SECONDS = 0.25
 
 
 class _NotifyingLoader:
-    """It steps aside as the module runs, and reports when it has."""
+    """Wraps a loader to report when its module has run. It puts the real loader back before the module runs."""
 
     def __init__(self, loader: Any, on_loaded: Callable[[str], None]) -> None:
         self.loader, self.on_loaded = loader, on_loaded
@@ -41,15 +41,15 @@ class _NotifyingLoader:
 
 
 class ImportWatcher:
-    """A finder that finds nothing. Each hooked module is loaded in the middle of its package, so a later
-    import always follows it, and no loader has to be wrapped.
+    """A finder that only observes imports.
 
-    Only a hook that must be in place before anyone can use its module has that module's loader wrapped.
+    Each hooked module is loaded in the middle of its package, so another import always follows, and the hook is
+    installed then. A module's loader is wrapped only if its hook must be in place before anyone can use the module.
     """
 
     def __init__(self) -> None:
         self.expects_steps = False
-        # What a rehearsal is told of a hook that failed, with the module's name.
+        # A rehearsal sets this, to be told of a hook that failed and of its module's name.
         self.on_failure: Callable[[str, Exception], None] | None = None
         self._purposes: set[Purpose] = set()
         # What loads each framework's file, until it has been loaded.

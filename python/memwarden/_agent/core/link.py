@@ -28,10 +28,10 @@ rank: int | None = None
 is_worker = False
 forked = False
 wakeable = False
-# Its last messages must not say that it can't be woken, which the user would be told.
+# The last messages must not say that the process can't be woken, or the user would be told so.
 was_wakeable_at_exit = False
 is_logging = os.environ.get("MEMWARDEN_LOG", "").lower() not in ("", "0", "false", "no", "off")
-# Set by a framework whose compiler takes over the frames that Python runs. It swaps the callback that does so.
+# A framework sets this if its compiler takes over Python's frames. It swaps the compiler's frame callback.
 swap_frame_callback: Callable[[object], object] | None = None
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(32), *b'"\\')}
 
@@ -108,7 +108,7 @@ def guarded(function: Callable[..., object]) -> Callable[..., None]:
 
 
 def _last_own_frame(error: BaseException) -> str:
-    """What a bug report needs. It names no file of the user's."""
+    """Returns the last place in the agent that `error` passed, for a bug report. It names no file of the user's."""
     place, trace, here = "an unknown place", error.__traceback__, DIRECTORY + os.sep
     while trace is not None:
         if (file := trace.tb_frame.f_code.co_filename).startswith(here):
@@ -118,9 +118,10 @@ def _last_own_frame(error: BaseException) -> str:
 
 
 def reraise_if_jobs(error: BaseException) -> None:
-    """The job's own signal handler may raise, as a timeout does, while the agent happens to be running.
+    """Raises `error` again if it came from one of the job's signal handlers.
 
-    `TimeoutError` is an `OSError`, so any `except` that runs beside the job's work must call this.
+    A handler may raise, as a timeout does, while the agent happens to be running. `TimeoutError` is an `OSError`, so
+    any `except` that runs beside the job's work must call this.
     """
     import _signal
 
@@ -134,7 +135,7 @@ def reraise_if_jobs(error: BaseException) -> None:
 
 
 def _json(value: object) -> str:
-    """The `json` module would add its imports to every interpreter's start."""
+    """Encodes JSON by hand, since the `json` module would add its imports to every interpreter's start."""
     if isinstance(value, str):
         return f'"{value.encode("utf-8", "replace").decode().translate(_ESCAPES)}"'
     if isinstance(value, dict):

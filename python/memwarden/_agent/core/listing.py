@@ -20,5 +20,5 @@ def tracked_objects(generation: int | None = None) -> list[Any]:
     tuples = compress(count(), map(is_, map(type, chain.from_iterable(box)), repeat(tuple)))
     blanking = map(setitem, map(box.__getitem__, repeat(0)), tuples, repeat(None))
     deque(chain(listing, blanking), maxlen=0)
-    # The box is in the list, so left in it the list would be a cycle.
+    # The listing includes `box`, so leaving the listing in `box` would make a cycle.
     return box.pop()

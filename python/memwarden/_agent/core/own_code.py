@@ -29,7 +29,7 @@ def _defined_in(namespace: object, module: str) -> Iterator[CodeType]:
 
 
 def for_each(action: Callable[[CodeType], object]) -> None:
-    """Applies it now, and to later modules at `catch_up`."""
+    """Applies `action` to each code object now. `catch_up` applies it to modules that load later."""
     global _action
     _action = action
     catch_up()

@@ -24,7 +24,10 @@ def wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callab
 
 
 def around(owner: object, name: str, *, required: bool = False) -> Callable[[Callable[..., Any]], None]:
-    """Decorates a wrapper, as for `wrapped`, to put it in a function's place. Some versions lack the function."""
+    """A decorator that replaces `owner.name` with a wrapper, as in `wrapped`.
+
+    It skips a missing function unless `required`, since some versions of a framework lack it.
+    """
 
     def replace(wrapper: Callable[..., Any]) -> None:
         if required or getattr(owner, name, None) is not None:

@@ -1,7 +1,7 @@
 """Requests from the watcher.
 
-A process's queue is a directory of symbolic links, whose targets are the requests. It looks there at steps and
-fetches. One that has neither is woken (`waker.py`).
+A process's queue is a directory of symbolic links, whose targets are the requests. The process checks it at each step
+and batch fetch. A process that does neither is woken instead (`waker.py`).
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 HANDLERS: list[Callable[[Request], None]] = []
 serving_thread: int | None = None
-# While it has any entry, the agent keeps out of the job's way.
+# No request is served while this set has an entry.
 holds: set[int] = set()
-# The kinds of request whose modules are loaded, each by the start of its text: up to its pool.
+# The kinds of request whose modules are loaded. A kind is the start of a request's text, up to and with its pool.
 _served: set[str] = set()
 
 
 def pending() -> list[str]:
-    """In the order in which to serve them."""
+    """Returns the paths of the waiting requests, in the order in which to serve them."""
     queue = f"{link.directory}/requests-{os.getpid()}"
     try:
         return [f"{queue}/{name}" for name in sorted(os.listdir(queue))]
@@ -55,16 +55,16 @@ def _serve_one(path: str, on_jobs_thread: bool) -> None:
     try:
         text = os.readlink(path)
         is_census = text.startswith('{"census"')
-        # Relief runs finalizers and uses the thread's current device.
+        # Freeing memory runs finalizers and uses the thread's current device, so it needs the job's own thread.
         if not (is_census or on_jobs_thread):
             return
         if (kind := text.partition(",")[0]) not in _served and not stdlib.may_import():
             return
-        # Before any import, which takes long enough for the watcher to wake this process again and again.
+        # Remove the request before any import. Imports are slow, and the watcher would keep waking this process.
         os.unlink(path)
     except OSError as error:
         link.reraise_if_jobs(error)
-        # The watcher has taken it back.
+        # The watcher has withdrawn the request.
         return
     # The first census's imports take seconds on a slow disk, in which the job does not grow.
     if is_census:
@@ -79,7 +79,7 @@ def _serve_one(path: str, on_jobs_thread: bool) -> None:
 
 
 def after_fork() -> None:
-    """Another thread may have forked in the middle of a census, which will never end here."""
+    """Resets the state in a child. If another thread was taking a census, that census never ends in the child."""
     global serving_thread
     if serving_thread not in (None, get_ident()):
         serving_thread = None

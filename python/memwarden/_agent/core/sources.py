@@ -1,4 +1,4 @@
-"""Whose code a file or a class is."""
+"""Whether a file or a class belongs to the user, to a library or to memwarden."""
 
 from __future__ import annotations
 
@@ -20,25 +20,25 @@ def is_installed(file: str) -> bool:
 
 
 def is_library(file: str) -> bool:
-    """Python's, an installed package's or memwarden's."""
+    """Whether a file belongs to Python, an installed package or memwarden."""
     is_standard = file.startswith("<frozen") or "/lib/python3" in file or "/lib64/python3" in file
     return is_standard or is_installed(file) or is_ours(file)
 
 
 @cache
 def is_foundation(file: str) -> bool:
-    """Python's, PyTorch's or memwarden's."""
+    """Whether a file belongs to Python, PyTorch or memwarden."""
     is_standard = file.startswith((_STANDARD, "<frozen")) and not is_installed(file)
     return is_standard or is_ours(file) or "-packages/torch/" in file
 
 
 def is_users(file: str) -> bool:
-    """Code in a cache was generated or downloaded by a library."""
+    """Whether a file is the user's. A file in a cache is not, since a library generated or downloaded it."""
     return not (is_library(file) or is_foundation(file) or "_cache/" in file or "/.cache/" in file)
 
 
 def is_engines(file: str) -> bool:
-    """An inference engine sizes its memory for the worst case before any value is computed."""
+    """Whether a file belongs to an inference engine. Those size their memory before any value is computed."""
     return any(f"-packages/{it}/" in file for it in ("vllm", "sglang"))
 
 

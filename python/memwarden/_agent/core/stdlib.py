@@ -22,7 +22,7 @@ _usual_references, _next_search = sys.getrefcount(sys.modules), 0.0
 
 
 def may_import() -> bool:
-    """Not while the job loops over `sys.modules`, for a new entry would end that loop with a RuntimeError."""
+    """False while the job loops over `sys.modules`, since a new entry would end that loop with a RuntimeError."""
     global _next_search
     if sys.getrefcount(sys.modules) <= _usual_references:
         return True
@@ -47,7 +47,7 @@ def refuse_if_shadowed(name: str) -> None:
 
 
 def load_privately(name: str) -> Any:
-    """A native standard module, kept out of `sys.modules`, where the job may have or want its own."""
+    """Loads a native standard module without adding it to `sys.modules`, where the job may want one of its own."""
     spec = BuiltinImporter.find_spec(name) or PathFinder.find_spec(name, _own_directories())
     if spec is None or spec.loader is None:
         raise ImportError(f"this Python has no module named {name}")

@@ -1,7 +1,8 @@
 """Being woken for a request, in a process that takes no steps. No signal is used, so no system call is interrupted.
 
 A native thread (`crates/waker`) sleeps until the watcher wakes it, and then has the main thread call `on_wake` between
-two bytecodes. It is gone during a fork, and for good once the job wants a namespace: both expect a single thread.
+two bytecodes. Forks and namespace calls expect a single thread. So the native thread stops during a fork, and stops
+permanently once the job uses namespaces.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 # The kernel refuses these to a process with more than one thread.
 NAMESPACE_CALLS = ("unshare", "setns")
-# Longer than a census may take, so it is reached only if that waits for something which the main thread holds.
+# This is longer than a census may take. It is reached only if the census waits for something the main thread holds.
 CENSUS_TIMEOUT_S = 10.0
 
 _native: Any = None
@@ -33,7 +34,7 @@ _serve = link.guarded(requests.serve)
 
 
 def start() -> None:
-    """From the main thread."""
+    """Starts the native thread. Call it from the main thread."""
     global _native, _pid, _main_thread
     if sys.implementation.name != "cpython" or "t" in sys.abiflags:
         return
@@ -69,7 +70,10 @@ def give_up(reason: str) -> None:
 
 
 def _is_importing(frame: FrameType | None) -> bool:
-    """A census imports too. `importlib` can't be entered twice, and a standard module would be found half made."""
+    """Whether the job is in an import that a census must not interrupt.
+
+    A census imports too, but `importlib` is not reentrant, and a standard module could be half initialized.
+    """
     if frame is not None and frame.f_code.co_filename.startswith("<frozen importlib"):
         return True
     while frame is not None:
@@ -85,11 +89,11 @@ def _package(frame: FrameType) -> str:
 
 
 def on_wake() -> None:
-    """It can run in the middle of a compiled step, whose compiler must not trace the census."""
+    """Serves requests on the main thread. It can run inside a compiled step, so it turns the compiler's tracing off."""
     swap = link.swap_frame_callback
     callback = swap(None) if swap else None
     try:
-        # A fork can inherit the call, and gets it before its handlers have run.
+        # A forked child can inherit this pending call, and runs it before its fork handlers.
         if _pid == os.getpid() and _wait_for_our_thread() and not _is_importing(sys._getframe().f_back):
             _serve(False)
     except (RecursionError, MemoryError):
@@ -101,17 +105,17 @@ def on_wake() -> None:
 
 
 def _wait_for_our_thread() -> bool:
-    """The job stands still during a census, whichever thread takes it."""
+    """Waits for a census on our own thread, so that the job stands still whichever thread takes it."""
     if is_free := _held_by_our_thread.acquire(timeout=CENSUS_TIMEOUT_S):
         _held_by_our_thread.release()
     return is_free
 
 
 def _on_blocked() -> None:
-    """On our own thread, while the main one sleeps, waits for its workers, or is in a long native call."""
+    """Serves requests on our own thread, while the main one sleeps, waits for workers or is in a long native call."""
     with _held_by_our_thread:
         frame = sys._current_frames().get(_main_thread)
-        # A backward pass frees a graph without the GIL.
+        # A census is unsafe inside PyTorch, since a backward pass frees its graph without the GIL.
         if frame is None or _package(frame) == "torch" or _is_importing(frame):
             return
         del frame
@@ -119,7 +123,7 @@ def _on_blocked() -> None:
 
 
 def _before_fork() -> None:
-    # From any other thread, the process has several anyway.
+    # If another thread forks, the process has several threads anyway, so pausing would not help.
     if link.wakeable and get_ident() == _main_thread:
         _native.pause()
 
@@ -149,7 +153,7 @@ def _with_one_thread(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def hook_ctypes(module: ModuleType) -> None:
-    """Before 3.12, `ctypes` is the only way to those calls."""
+    """Notices namespace calls made through `ctypes`, which is the only way to make them before Python 3.12."""
     if _native is None:
         return
     look_up = module.CDLL.__getitem__

@@ -42,7 +42,10 @@ class Accelerator:
         return range(self.module.device_count() if self.started() else 0)
 
     def _call(self, name: str, *arguments: int) -> Any:
-        """Through the device-neutral API; a backend that it doesn't cover raises, and has its own function."""
+        """Calls PyTorch's device-neutral API.
+
+        That raises for a backend it doesn't cover, whose own function is used.
+        """
         neutral = getattr(self.torch, "accelerator", None)
         try:
             if neutral is not None and neutral.current_accelerator().type == self.kind:
@@ -53,7 +56,7 @@ class Accelerator:
         try:
             return own and own(*arguments)
         except RuntimeError as error:
-            # Such as RMM's, which keeps no figures for PyTorch.
+            # A pluggable allocator, such as RMM's, keeps no figures for PyTorch.
             if "PluggableAllocator" not in str(error):
                 raise
             return None
@@ -125,7 +128,10 @@ _by_kind: dict[str, Accelerator] = {}
 
 
 def _has_devices(module: Any) -> bool:
-    """Starting CUDA would leave it unusable in later forks. PyTorch counts through NVML, but not under MIG."""
+    """Counts devices without starting CUDA, which would leave it unusable in later forks.
+
+    PyTorch counts through NVML, except under MIG.
+    """
     is_partition = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip().startswith("MIG-")
     if is_partition and hasattr(module, "_raw_device_count_nvml"):
         return bool(module._is_compiled() and module._raw_device_count_nvml() > 0)

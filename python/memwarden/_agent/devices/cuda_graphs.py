@@ -14,13 +14,13 @@ from ..core import requests
 SNAPSHOT_BACKOFF = 100
 
 _captures = 0
-# For each device: what was reserved, and how many graphs had been captured, at the last snapshot; and its answer.
+# For each device: the reserved bytes and number of captures at the last snapshot, and the idle bytes that it found.
 _known: dict[int, tuple[tuple[int, int], int]] = {}
 _next_snapshot = 0.0
 
 
 def install(module: ModuleType) -> None:
-    """Freeing device memory ruins a capture, in any thread. So nothing is served until it has ended."""
+    """Holds requests back during a capture, since freeing device memory in any thread would ruin it."""
     begin, end = module.CUDAGraph.capture_begin, module.CUDAGraph.capture_end
 
     @wraps(begin)
@@ -45,7 +45,7 @@ def install(module: ModuleType) -> None:
 
 
 def idle_bytes(index: int, reserved: int, at_error: bool) -> int:
-    """What private pools hold for their graphs' temporaries. It looks like cache, but nothing else can have it."""
+    """The bytes that private pools keep for their graphs' temporaries. They look like cache, but can't be reused."""
     global _next_snapshot
     state, (known_state, idle) = (reserved, _captures), _known.get(index, ((0, 0), 0))
     if _captures and (at_error or (state != known_state and monotonic() >= _next_snapshot)):

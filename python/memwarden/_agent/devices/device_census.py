@@ -14,14 +14,14 @@ from . import roles
 if TYPE_CHECKING:
     from ..core.protocol import Roles
 
-# The host memory that a census at an error may take; it is the device that is short.
+# The host memory that a census may take at a device error. It can be generous, since only the device is full.
 MAX_BYTES = 32 << 20
 
 
 def serve(pool: str, unwound: Iterable[Any] = (), max_bytes: int = MAX_BYTES, *, at_error: bool = False) -> Roles:
     """Sends the census, and returns the bytes in each role."""
     torch, collecting = sys.modules["torch"], gc.isenabled()
-    # Our own allocations would set off a collection, which frees the very things in question.
+    # Our own allocations would set off a collection, which would free the objects that we want to count.
     gc.disable()
     try:
         with torch._C.DisableTorchFunction():

@@ -1,8 +1,7 @@
 """Reporting a device's out-of-memory errors, also those that the job catches.
 
-PyTorch raises one class for every backend. When an instance is made, everything that filled the device is still
-alive, so that is when it is counted. Its traceback comes later, and is read when the error is dropped or ends the
-process.
+PyTorch raises one class for every backend. When an instance is made, everything that filled the device is still alive,
+so the census is taken then. The traceback is attached later, and is read when the error is dropped or ends the process.
 """
 
 from __future__ import annotations
@@ -86,7 +85,7 @@ def report_fatal(error: BaseException | None) -> None:
             return
         if text := _oom_text(error):
             if history.last is None or history.last[0] != id(error):
-                # Another library's error has not been counted, and must not pass for one that was caught earlier.
+                # An error from another library has not been counted, and must not be taken for one caught earlier.
                 if (earlier := history.latest_message) and not text.startswith(earlier["text"]):
                     history.count = max(history.count, earlier["error"]["number"] + 1)
                 _report(error, _traceback(error))
@@ -114,8 +113,8 @@ def _on_dropped(error: BaseException, fatal: bool = False) -> None:
         return
     (_, message), history.last = history.last, None
     facts, began = message["error"], monotonic()
-    # Before 3.12 an instance is made only where the error is first caught, when the functions that it left are no
-    # longer on the stack. Their locals can be named now.
+    # Before 3.12 the instance is made only where the error is first caught. The frames that the error left were off the
+    # stack by then, so their locals can be named only now.
     if (fatal or sys.version_info < (3, 12)) and "roles" in facts and facts["step"] == steps.count.step:
         from . import device_census, ineffective
 
@@ -124,7 +123,7 @@ def _on_dropped(error: BaseException, fatal: bool = False) -> None:
         facts["ineffective"] = facts.get("ineffective") or ineffective.find(unwound)
         history.next_report += BACKOFF_FACTOR * (monotonic() - began)
     frames = [] if _FROM_REPLICA.match(str(error)) else _traceback(error)
-    # A traceback ends where the error was caught. The stack of that moment has the callers.
+    # A traceback ends where the error was caught. The callers come from the stack saved when it was made.
     functions = [it[::2] for it in message["frames"]]
     if frames and not fatal and frames[-1][::2] in functions:
         frames += message["frames"][functions.index(frames[-1][::2]) + 1 :]
@@ -138,7 +137,7 @@ def _report(error: BaseException, frames: Frames) -> None:
     if device is None:
         return
     steps.flush()
-    # First, so that the watcher asks the driver while this process still holds its memory.
+    # This comes first, so that the watcher asks the driver while this process still holds its memory.
     readings.report(at_error=True)
     named = re.search(r"(?:[GN]PU|on device) (\d+)\b", text)
     index = int(named[1]) if named and int(named[1]) in device.indices() else device.current()
@@ -173,7 +172,10 @@ def _send(message: DeviceErrorReport) -> None:
 
 
 def _allocator_variable(kind: str) -> str | None:
-    """PyTorch reads only the first of them that is set."""
+    """The variable in which to advise expandable segments, if they are off.
+
+    PyTorch reads only the first that is set.
+    """
     names = {"cuda": ALLOCATOR_VARIABLES, "npu": ("PYTORCH_NPU_ALLOC_CONF",), "xpu": ALLOCATOR_VARIABLES[2:]}.get(kind)
     name = names and next((name for name in names if name in os.environ), names[0])
     return name if name and "expandable_segments:True" not in os.environ.get(name, "").replace(" ", "") else None

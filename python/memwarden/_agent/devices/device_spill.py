@@ -23,7 +23,7 @@ from . import device_errors, readings
 if TYPE_CHECKING:
     from ..core.protocol import Allocator
 
-# Code that handles OOM errors names their class, a function that knows them, or their words.
+# Code that handles OOM errors names their class, calls a function that recognizes them, or matches their text.
 _HANDLER_NAME = re.compile(r"OutOfMemory|(?i:(^|_)oom(_error)?$|out_of_memory)|should_reduce_batch_size")
 _HANDLER_TEXT = re.compile(r"(cuda )?(error: )?out of memory\.?", re.IGNORECASE)
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
@@ -74,14 +74,17 @@ def _handler(frame: FrameType | None) -> FrameType | None:
 
 
 def _working_frames() -> list[FrameType]:
-    """Autograd's and DataParallel's threads pass their errors on to the main one."""
+    """The asking thread's frame and the main thread's, to which autograd and DataParallel pass their errors."""
     threads = dict.fromkeys((_asking_thread or 0, threading.main_thread().ident or 0))
     # No variable may hold this very frame: that cycle would keep the job's tensors alive.
     return list(filter(None, map(sys._current_frames().get, threads)))
 
 
 def _ask(thread: int) -> int:
-    """The job's life depends on the answer, so it is given even after a fault has ended the agent's reports."""
+    """Tells the library what the allocating thread is doing.
+
+    The job may fail without an answer, so this runs even after a fault has disabled the agent.
+    """
     global _asking_thread
     _asking_thread = thread
     frames = _working_frames()
@@ -122,7 +125,7 @@ def _add_figures(index: int, allocator: Allocator) -> None:
             _note("device memory can't spill under `expandable_segments` or `cudaMallocAsync`")
         return
     allocator["spilled"] = figures[0]
-    # PyTorch refuses what passes a fraction without asking the device.
+    # PyTorch refuses an allocation above the memory fraction without asking the device, so it can't spill.
     if allocator.get("allowed") is None and _handler(sys._getframe()) is None:
         allocator["spill_room"] = figures[1]
 

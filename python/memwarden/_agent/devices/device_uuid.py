@@ -13,15 +13,15 @@ UUID_BYTES = 16
 
 
 def of_device(torch: Any, index: int) -> str:
-    """As PyTorch spells it, or empty if there is no way to ask."""
+    """Returns the UUID as PyTorch spells it, or an empty string if there is no way to ask."""
     uuid, handle = ctypes.create_string_buffer(UUID_BYTES), ctypes.c_int(index)
     try:
         if torch.version.hip:
-            # Its file name varies, but PyTorch's extension links to it.
+            # The HIP library's file name varies, but PyTorch's extension links to it.
             failed = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD).hipDeviceGetUuid(uuid, handle)
         else:
             driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-            # The first version gives a MIG partition its board's.
+            # The first version of this call returns the whole board's UUID for a MIG partition.
             ask = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
             failed = driver.cuDeviceGet(ctypes.byref(handle), index) or ask(uuid, handle)
     except (AttributeError, OSError):

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def _skips_checkpoints(torch: Any, frame: Any) -> bool:
-    """Libraries checkpoint a module only in training mode, though a frozen one passes gradients on as well."""
+    """Whether `eval()` mode makes this frame's module skip checkpointing.
+
+    Libraries checkpoint a module only in training mode, though gradients also flow through a frozen one.
+    """
     # Some libraries ask only whether gradients are on, so the mode counts only in code that reads it.
     if not {"training", "gradient_checkpointing"} <= set(frame.f_code.co_names):
         return False
@@ -27,7 +30,10 @@ def _skips_checkpoints(torch: Any, frame: Any) -> bool:
 
 
 def _is_past_recompile_limit(torch: Any, frame: Any) -> bool:
-    """A compiled frame runs code of Dynamo's making, so one whose own code has a full cache is running eagerly."""
+    """Whether this frame runs eagerly because its compile cache is full.
+
+    A compiled frame runs code that Dynamo generated, so a frame whose own code has cache entries is eager.
+    """
     config = sys.modules.get("torch._dynamo.config")
     entries = getattr(torch._C._dynamo.eval_frame, "_debug_get_cache_entry_list", None)
     if config is None or entries is None or not (count := len(entries(frame.f_code))):

@@ -61,7 +61,10 @@ def report(at_error: bool = False) -> None:
 
 
 def _follow_modes(torch: Any) -> None:
-    """A model that is trained in `eval()` mode is not being evaluated, so an error needs to know when that began."""
+    """Records the step at which a model enters `eval()` mode.
+
+    A model that takes steps in that mode is being trained, which the report of an error needs to know.
+    """
     if not hasattr(getattr(torch, "compiler", None), "is_compiling"):
         return
     original = torch.nn.Module.train
@@ -76,6 +79,6 @@ def _follow_modes(torch: Any) -> None:
 
 
 def _identity(device: Accelerator, index: int) -> str:
-    """Ranks that were each given one device all call it number 0."""
+    """Identifies a device across ranks. The index can't, since ranks that each see one device all call it 0."""
     given = "".join(os.environ.get(name, "") for name in _VISIBILITY_VARIABLES).split(",")
     return device.uuid(index) or (given[index] if index < len(given) else "")

@@ -61,10 +61,10 @@ def measure(torch: Any, pool: str) -> tuple[Roles, set[int]]:
         for role, tensor in pair([it for it in owners if id(type(it)) in ids], parameters):
             by_role[role].append(tensor)
     sizes = {role: count_bytes(values) for role, values in by_role.items()}
-    # A model that has taken steps in `eval()` mode is being trained, and so is one that an optimizer waits for.
+    # A model is being trained if it has taken steps in `eval()` mode, or if it has an optimizer and no step yet.
     is_evaluating = steps.count.evaluating_since == steps.count.step or not (optimized or steps.count.step)
     roles: Roles = {
-        # What is optimized and has no other role is a parameter outside any module.
+        # A tensor that an optimizer updates, and that has no other role, is a parameter outside any module.
         "parameters": sizes["parameters"] + count_bytes(optimized),
         "gradients": sizes["gradients"],
         "optimizer_state": sizes["optimizer_state"],

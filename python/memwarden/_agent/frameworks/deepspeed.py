@@ -85,7 +85,7 @@ def _rehearse_engine(module: ModuleType) -> None:
 
 
 def _rehearse_overflow(module: ModuleType) -> None:
-    """A norm is unknown, but never negative."""
+    """Accepts every gradient norm. A rehearsal doesn't know the norm's value, but a real one is never negative."""
     around(module, "is_invalid_grad_norm")(lambda *_: False)
 
 

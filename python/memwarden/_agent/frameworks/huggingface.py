@@ -40,7 +40,7 @@ def _on_event(handler: object, event: str = "", args: object = None, state: Any 
     if event == "on_train_begin":
         count.trainer_counts = True
     elif event == "on_step_end":
-        # As `total_steps`, without a call at each step.
+        # This repeats `total_steps`, to avoid a call at each step.
         count.total = int(state.max_steps) if state.max_steps > 0 else None
         steps.advance(int(state.global_step))
     elif event == "on_train_end":
@@ -53,7 +53,10 @@ def _hook_steps(callbacks: ModuleType) -> None:
 
 
 def next_phase(control: Any) -> str | None:
-    """None is training. The Trainer has no hook before an evaluation or a save, but its flags say which comes next."""
+    """The phase that comes next, or None for training.
+
+    The Trainer has no hook before an evaluation or a save, but its flags say which is due.
+    """
     try:
         return "eval" if control.should_evaluate else "save" if control.should_save else None
     except AttributeError:
@@ -78,10 +81,10 @@ def add_to_log(logs: dict[str, Any], state: Any, metrics: dict[str, float]) -> N
 
 
 def move_before_loggers(callback: object) -> None:
-    """The Trainer calls its loggers before a user's callbacks, too early to see what `on_log` adds.
+    """Moves `callback` ahead of the Trainer's loggers, which would otherwise run too early to see what `on_log` adds.
 
     Call it from one of the callback's hooks. Hooks aren't given the list of callbacks, but their caller has it. Moving
-    toward its front leaves every callback not yet called in its place, so the loop over it is undisturbed.
+    toward the front leaves the callbacks not yet called in place, so the Trainer's loop is undisturbed.
     """
     module = sys.modules["transformers.trainer_callback"]
     frame: Any = sys._getframe(1)
@@ -105,7 +108,11 @@ def _wrap_train(*_: object) -> None:
 
 
 class RehearsedRun:
-    """Once steps only repeat, the Trainer's own counter is moved on. Its callbacks still hear of the steps between."""
+    """One rehearsed training.
+
+    Once the steps only repeat, it skips ahead by advancing the Trainer's step counter. The callbacks are still told of
+    the skipped steps.
+    """
 
     def __init__(self, trainer: Any) -> None:
         from ..core import sources
@@ -137,7 +144,7 @@ class RehearsedRun:
             finally:
                 self.is_skipping = False
             vars(control).update(flags, should_training_stop=control.should_training_stop)
-        # Each comes once amid the steps, and once more at the end.
+        # A skipped evaluation or save runs once during training, and once more at the end.
         for flag in self.due if state.global_step >= state.max_steps else self.due - self.done:
             setattr(control, flag, True)
             self.done.add(flag)
@@ -208,7 +215,7 @@ def _rehearse_arguments(module: ModuleType) -> None:
 def _rehearse_trainer(module: ModuleType) -> None:
     from ..rehearsal import labels, trainers
 
-    # Some libraries rewrite the Trainer's methods from their source, so each is found through its callbacks.
+    # Some libraries rewrite the Trainer's methods from their source, so a Trainer is followed through its callbacks.
     owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
     runs: dict[int, RehearsedRun] = {}
 
@@ -237,7 +244,7 @@ def _rehearse_trainer(module: ModuleType) -> None:
 
 
 def _rehearse_gathering(module: ModuleType) -> None:
-    """An evaluation copies all earlier outputs to add each batch's. Those of a rehearsal hold nothing worth copying."""
+    """Skips the copy of all earlier outputs that an evaluation makes for each batch. Rehearsed outputs hold no data."""
     from ..rehearsal import host_tensors
 
     @around(module, "numpy_pad_and_concatenate")

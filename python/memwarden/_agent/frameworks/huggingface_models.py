@@ -29,7 +29,8 @@ def _rehearse_generation(module: ModuleType) -> None:
 
     @around(module.GenerationMixin, "generate")
     def _(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # These take part in each token, and may depend on it. On the host, the tokens are real.
+        # These arguments run for each token and may depend on it, so the call can't be replayed. Nor can one on the
+        # host, where the tokens are real.
         if not findings.has_gpu or any(kwargs.get(it) for it in ("streamer", "stopping_criteria", "logits_processor")):
             return generate(model, *args, **kwargs)
         if model not in replayers:

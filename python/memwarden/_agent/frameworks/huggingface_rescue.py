@@ -27,7 +27,7 @@ EVALUATION_ATTRIBUTES = ("_evaluate", "_maybe_log_save_evaluate")
 LOSS_ATTRIBUTES = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 # The Trainer restores these itself, or makes them anew.
 RESTORED_ATTRIBUTES = ("optimizer", "lr_scheduler", "accelerator", "args", "state", "control", "callback_handler")
-# As existing saves spell it.
+# Existing saves use this name for the key.
 INEXACT_REASONS_KEY = "doubts"
 
 
@@ -85,14 +85,14 @@ class RescuedRun:
         self.checkpoint = session.resume and f"{session.resume}/checkpoint-{session.step}"
         self.tracker: LoaderTracker | None = None
         self.used = 0
-        # The epoch that the data was last told of, and by how much the Trainer's own count falls short of that.
+        # The epoch last passed to the loader's `set_epoch`, and how far the Trainer's own count is behind it.
         self.epoch = self.epochs_lost = 0
         # The sum of the losses since the last one was logged. Before version 5, the Trainer has it in a local.
         self.loss: Any = None
         self.unlogged_loss = 0.0
         # Batches that the Trainer skipped by itself, on resuming from a checkpoint of the script's own.
         self.skipped = 0
-        # The last of `on_step_end` and `on_epoch_end`, and what a save would hold of the evaluation under way.
+        # Which of `on_step_end` and `on_epoch_end` came last, and what a save would record of the current evaluation.
         self.evaluates_after: str | None = None
         self.evaluation: dict[str, Any] | None = None
         # Training ended with the evaluation that was resumed, so the epoch that the Trainer then starts is not run.
@@ -140,7 +140,7 @@ class RescuedRun:
         elif event == "on_prediction_step":
             self._save_if_asked_in_evaluation()
         elif event in ("on_log", "on_evaluate"):
-            # Its results are in the Trainer's state, and its callbacks', by now.
+            # By now, the evaluation's results are in the state of the Trainer and its callbacks.
             self.evaluation = None
         elif event == "on_epoch_begin" and self.tracker is not None:
             self.used = self.skipped = 0
@@ -200,7 +200,7 @@ class RescuedRun:
         return self._maybe_log(loss, *args, **kwargs)
 
     def _losses(self) -> dict[str, Any]:
-        """What the logged losses and the final `train_loss` are made from. It is in no checkpoint."""
+        """Returns the sums behind the logged losses and the final `train_loss`. The Trainer's checkpoint lacks them."""
         unlogged = self.unlogged_loss + (0.0 if self.loss is None else float(self.loss))
         own = vars(self.trainer)
         return {"unlogged": unlogged, "attributes": {name: own[name] for name in LOSS_ATTRIBUTES if name in own}}
@@ -275,7 +275,7 @@ class RescuedRun:
         self.script.after_resumed_evaluation()
         self.is_over = trainer.control.should_training_stop
         if self.is_over:
-            # No step will follow to take it over.
+            # No step will follow to add the unlogged loss to the total.
             vars(trainer)["_total_loss_scalar"] = getattr(trainer, "_total_loss_scalar", 0.0) + self.unlogged_loss
         if self.is_over and hasattr(trainer, "_run_epoch"):
             self.undo.enter_context(patched(trainer, _run_epoch=lambda *_, **__: None))
@@ -283,13 +283,16 @@ class RescuedRun:
             tracker.skip_to_next_epoch()
 
     def _log_save_evaluate(self, ignore_keys: Any) -> None:
-        """Its parameters differ from version to version. The loss is not logged again, so none is given."""
+        """Calls `_maybe_log_save_evaluate`, whose parameters differ between versions.
+
+        The loss is not logged again, so none is passed.
+        """
         import inspect
 
         trainer = self.trainer
         known = {"model": trainer.model_wrapped, "epoch": int(trainer.state.epoch), "start_time": time.time()}
         known["ignore_keys_for_eval"] = ignore_keys
-        # A subclass's own may take `*args`.
+        # Read the base class's signature, since a subclass's method may take `*args`.
         own = sys.modules["transformers.trainer"].Trainer._maybe_log_save_evaluate
         required = [it.name for it in inspect.signature(own).parameters.values() if it.default is it.empty]
         trainer._maybe_log_save_evaluate(*map(known.get, required[1:]))
@@ -321,7 +324,7 @@ class RescuedRun:
             )
         for reason in [*self.tracker.inexact_reasons(), *inexact_reasons]:
             report.inexact_resume(reason)
-        # Nothing of the user's is rotated out, uploaded, or displaced as the best checkpoint.
+        # This save must not rotate out the user's checkpoints, be uploaded, or replace the best checkpoint.
         private = {"save_total_limit": None, "push_to_hub": False, "save_strategy": "no"}
         settings = patched(trainer.args, output_dir=directory, save_only_model=False, **private)
         with settings, huggingface_shards.by_rank(trainer):

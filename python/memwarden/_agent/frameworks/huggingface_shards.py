@@ -1,7 +1,8 @@
 """Saving a Trainer whose state is sharded over its ranks.
 
-Its own save gathers that state, which takes far more memory than is left. And if one rank fails in it, the others
-wait in a collective for good. So a save is made only where each rank can write its own shards, with no collective.
+The Trainer's own save gathers that state, which takes far more memory than is left. If one rank fails during it, the
+others wait in a collective forever. So a save is made only where each rank can write its own shards, with no
+collective.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import Any
 
 from ..core.patching import patched
 
-# The Trainer takes a checkpoint for FSDP's only if it has directories whose names begin like these.
+# The Trainer recognizes an FSDP checkpoint only if it has directories whose names begin like these.
 MODEL, OPTIMIZER = "pytorch_model_fsdp_shards", "optimizer_shards"
 # The functions of accelerate that the Trainer calls, and where each one's files go.
 FUNCTIONS = {
@@ -61,7 +62,7 @@ def by_rank(trainer: Any) -> Iterator[None]:
 
 
 def load_by_rank(trainer: Any, checkpoint: str, undo: ExitStack) -> None:
-    """Has the Trainer read the checkpoint as it was written. An earlier release's is in the job's own format."""
+    """Makes the Trainer load a save that was written by rank. Earlier releases saved in the job's own format."""
     if os.path.isdir(os.path.join(checkpoint, MODEL)):
         for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler"):
             undo.enter_context(patched(trainer, **{name: by_rank(trainer)(getattr(trainer, name))}))

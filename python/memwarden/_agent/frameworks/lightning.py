@@ -67,7 +67,7 @@ def _hook_rescue(module: ModuleType) -> None:
 
 
 def _end_early(trainer: Any) -> None:
-    """A training that is asked to stop validates once more, and then ends its epoch."""
+    """Asks Lightning to stop, which makes it validate once more and then end its epoch."""
     from ..rehearsal import findings
 
     trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
@@ -89,7 +89,7 @@ def _rehearse_trainer(module: ModuleType) -> None:
         changes = {SETTINGS[name]: value for name, value in findings.changes.items() if name in SETTINGS}
         create(trainer, *args, **kwargs | changes)
 
-    # Before Lightning 2, it was a method of the Trainer.
+    # Before Lightning 2, `_call_callback_hooks` was a method of the Trainer.
     is_method = hasattr(module.Trainer, "_call_callback_hooks")
 
     @around(module.Trainer if is_method else sys.modules[f"{package}.trainer.call"], "_call_callback_hooks")

@@ -40,9 +40,9 @@ def log_arguments(loop: Any) -> dict[str, dict[str, Any]]:
 
 
 def restore_epoch_sums(loop: Any, saved: EpochSums, arguments: dict[str, dict[str, Any]]) -> None:
-    """For an epoch that ends with no further step, so that nothing would log its metrics again."""
+    """Logs the saved sums, for an epoch that ends with no further step to log its metrics again."""
     for key, given in arguments.items():
-        # The object keeps its own sums. Lightning reads and resets it only if it has been logged.
+        # A torchmetrics object keeps its own sums. Lightning reads and resets it only if it has been logged.
         if key not in saved and key not in loop._results and given.get("metric_attribute"):
             metric = loop.trainer.lightning_module.get_submodule(given["metric_attribute"])
             loop._results.log(value=metric, batch_size=1, **given)

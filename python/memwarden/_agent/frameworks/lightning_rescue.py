@@ -39,7 +39,7 @@ REQUIRED_ATTRIBUTES = (
 )
 # These write a whole checkpoint into memory first, which a job near its limit can't afford.
 BUFFERING_WRITERS = ("TorchCheckpointIO", "AsyncCheckpointIO")
-# Streamed from a device, one tensor at a time is on the host, and few exceed a quarter of the weights.
+# Saving from a device copies one tensor at a time to the host, and few tensors exceed a quarter of the weights.
 LARGEST_TENSOR_SHARE = 0.25
 
 
@@ -91,8 +91,11 @@ class RescuedFit:
     """One call of `fit`. It saves just before a step's first batch is fetched, when every counter of the loops is at
     rest. So a resume has nothing to repair, and Lightning's guesses at what a checkpoint interrupted are switched off.
 
-    It also saves before and between a validation's batches, as things stood when that began. A resume then
-    validates first.
+    It saves just before a step's first batch is fetched, when no loop counter is half updated. So a resume has nothing
+    to repair, and Lightning's guesses at what a checkpoint interrupted are switched off.
+
+    It also saves before and between a validation's batches, with the state from the start of that validation. A resume
+    then validates first.
     """
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
@@ -105,7 +108,7 @@ class RescuedFit:
         self.tracker: LoaderTracker | None = None
         self.has_advanced = False
         self.epoch_sums: EpochSums = {}
-        # What a save would hold of the validation under way, and the metrics that were logged in the script's place.
+        # What a save would record of the current validation, and the metrics that rescue logged on the script's behalf.
         self.validation: dict[str, Any] | None = None
         self.restored_metrics: list[str] = []
         self.while_resuming = undo.enter_context(ExitStack())
@@ -114,7 +117,7 @@ class RescuedFit:
         undo.enter_context(patched(connector, _restore_modules_and_callbacks=self.restore))
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
-        """The first moment at which the ranks have a process group, and the last to choose a checkpoint."""
+        """Begins the rescue. This is the first hook with a process group, and the last that can choose a checkpoint."""
         trainer, loop = self.trainer, self.loop
         root = str(trainer.default_root_dir)
         own_directory = None if "://" in root else os.path.join(root, ".memwarden")
@@ -139,7 +142,7 @@ class RescuedFit:
             return
         self.saved = self.script.saved
         assert self.saved is not None
-        # That would be so of Lightning's own resume. Here the loader goes on with its next batch.
+        # The warning applies only to Lightning's own resume. Here the loader continues with its next batch.
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
         # A new attempt may log to a new version's directory. The best checkpoints so far are in the old one.
         for callback, directory in zip(trainer.checkpoint_callbacks, self.saved["folders"], strict=False):
@@ -160,7 +163,7 @@ class RescuedFit:
         handler = self.trainer._signal_connector._original_handlers.get(signal.SIGTERM)
         self.session.ready(memory, size.checkpoint, replaces_handler=not callable(handler))
         if self.saved and self.saved.get("validation") and self.loop.max_steps == self.trainer.global_step:
-            # Lightning would take the fit for done, with its last validation still to come.
+            # Otherwise Lightning would consider the fit done, and skip its last validation.
             self.while_resuming.enter_context(patched(self.loop, max_steps=self.loop.max_steps + 1))
         try:
             self._run()
@@ -173,7 +176,7 @@ class RescuedFit:
         if fit_loop._combined_loader is not None and not fit_loop._should_reload_train_dl:
             return
         load_states = fit_loop._load_combined_loader_states
-        # The script may draw the loader's rows at random, as it does if that is made anew for each epoch.
+        # The script may choose the loader's rows at random, so the loader is made again from the same random state.
         made = self.saved.get("loader_made") if self.saved else None
         if made:
             rng.restore(made["rng"])
@@ -181,7 +184,7 @@ class RescuedFit:
 
         def start_tracking() -> None:
             sources, datamodule = fit_loop._combined_loader.flattened, self.trainer.datamodule
-            # A data module that saves its own state may have moved its data on by now.
+            # A data module that saves its own state may already have advanced its data, so the data can't be compared.
             can_check = datamodule is None or not datamodule.state_dict()
             source = sources[0] if len(sources) == 1 else sources
             self.tracker = self.script.follow_data(source, self._advance_counters, can_check=can_check)
@@ -223,7 +226,7 @@ class RescuedFit:
         )
 
     def check_sanity(self) -> None:
-        """Lightning leaves this out of a resume."""
+        """Runs the sanity check. Lightning skips it on a resume, so whatever it changes must be saved."""
         with self.script.not_repeated():
             self._check_sanity()
 
@@ -282,14 +285,14 @@ class RescuedFit:
 
     def validation_step(self, *args: Any, **kwargs: Any) -> None:
         self._validation_step(*args, **kwargs)
-        # Ranks need not have equally many batches to validate, so they could not agree on one.
+        # Ranks may have different numbers of validation batches, so they could not agree on a batch to save at.
         if self.trainer.world_size == 1:
             self._save_if_asked_in_validation()
 
     def _save_if_asked_in_validation(self) -> None:
         if self.session is not None and self.validation is not None:
             step, model = self.trainer.global_step, self.trainer.lightning_module
-            # Ranks may differ in this, and must still all check together.
+            # `can_resume` may differ between ranks, but every rank must still take part in the check.
             weights = self.validation["weights"] if self.validation["can_resume"] else None
             self.session.in_evaluation(step, self._save, model, weights)
 
@@ -306,7 +309,8 @@ class RescuedFit:
         for loop in (trainer.fit_loop, self.loop, self.loop.val_loop):
             loop.on_iteration_done()
         trainer.callback_metrics.update(saved["metrics"])
-        # What these set up for the epoch is in no checkpoint. A callback that has state has had it restored.
+        # No checkpoint has what these hooks set up for the epoch, so run them again. A callback that has state is
+        # skipped, since its state was restored.
         with self._if_repeated():
             for callback in trainer.callbacks:
                 if not callback.state_dict():
@@ -320,7 +324,7 @@ class RescuedFit:
         else:
             for reason in tracker.inexact_reasons():
                 report.inexact_resume(reason)
-            # It was started before its sampler knew the epoch.
+            # The fetcher was started before its sampler knew the epoch, so start it again.
             fetcher.teardown()
             tracker.resume(saved["data"])
             tracker.new_epoch()
@@ -347,7 +351,7 @@ class RescuedFit:
         for reason in () if self._loaders_resume_themselves() else self.tracker.inexact_reasons():
             report.inexact_resume(reason)
         path = os.path.join(directory, CHECKPOINT)
-        # Not `trainer.save_checkpoint`: if rank 0 fails there, the others wait at a barrier for ever.
+        # This avoids `trainer.save_checkpoint`: if rank 0 fails there, the other ranks wait at a barrier forever.
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         if validation:
             checkpoint["loops"]["fit_loop"]["epoch_loop.val_loop.batch_progress"] = validation["progress"]

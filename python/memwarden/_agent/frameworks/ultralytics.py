@@ -9,7 +9,7 @@ from ..core.hooks import REHEARSAL, Hook
 from ..core.patching import around
 
 TRAINER_MODULES: tuple[str, ...] = ()
-# The second comes beside the optimizer's state and the first one's leftovers.
+# The second validation runs with the optimizer's state, and with whatever the first one left in memory.
 VALIDATED_EPOCHS = 2
 
 

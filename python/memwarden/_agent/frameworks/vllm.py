@@ -68,7 +68,7 @@ def _tell_settings(config: Any) -> None:
 
 
 def _cache_bytes(cache: Any) -> int:
-    """For the fullest stage of a pipeline."""
+    """The KV cache's size. In a pipeline, it is that of the largest stage."""
     if stages := getattr(cache, "pipeline_stages", None):
         return int(cache.num_blocks * max(it.bytes_per_block for it in stages))
     return sum(it.size for it in cache.kv_cache_tensors)
@@ -82,7 +82,7 @@ def _rehearse_core(module: ModuleType) -> None:
         result = initialize(core, config)
         with findings.own_work("reading the size of vLLM's KV cache"):
             concurrency = sys.modules["vllm.v1.core.kv_cache_utils"].get_max_concurrency_for_kv_cache_config
-            # It may have shortened the length to fit.
+            # vLLM may have shortened the maximum length to fit.
             _tell_settings(config)
             if (cache := result[-1] if type(result) is tuple else result).kv_cache_groups:
                 findings.tell({"kv_cache": {"bytes": _cache_bytes(cache), "requests": concurrency(config, cache)}})
@@ -140,7 +140,7 @@ def _rehearse_worker(module: ModuleType) -> None:
 
 
 def _lengthen(completion: Any, length: int) -> None:
-    """Its first tokens are repeated, as are their texts and probabilities."""
+    """Extends a completion to `length` by repeating its tokens, text and log probabilities."""
     if (real := len(completion.token_ids)) and real < length:
         times = -(-length // real)
         completion.token_ids = (list(completion.token_ids) * times)[:length]
@@ -150,7 +150,7 @@ def _lengthen(completion: Any, length: int) -> None:
 
 
 def _rehearse_generation(module: ModuleType) -> None:
-    """The engine's memory was fixed when it started, so only the caller needs completions of the full length."""
+    """Generates only a few real tokens, and pads them for the caller. The engine's memory is fixed when it starts."""
     lengths: dict[str, int | None] = {}
 
     @around(module.LLMEngine, "add_request", required=True)
@@ -173,7 +173,7 @@ def _rehearse_generation(module: ModuleType) -> None:
 
 
 def _require_workspace(module: ModuleType) -> None:
-    """vLLM goes on without this buffer, and then has a larger cache than it would on real devices."""
+    """Reports a missing workspace. vLLM would continue without it, with a larger cache than on real devices."""
     import torch
 
     from ..rehearsal import findings
@@ -187,7 +187,7 @@ def _require_workspace(module: ModuleType) -> None:
 
 
 def _rehearse_registry(module: ModuleType) -> None:
-    """vLLM imports itself afresh to look at a model's class. A fork is as well isolated, and far quicker."""
+    """vLLM imports itself in a new process to inspect a model's class. A fork isolates as well, and is far quicker."""
     from ..rehearsal import engines
 
     around(module, "_run_in_subprocess")(lambda _, action: engines.in_fork(action))

@@ -14,9 +14,9 @@ from . import steps
 
 # The usual shape is the median of this many.
 RECENT = 15
-# A batch after the first is reported if it is this many times the usual size, and the largest so far by this factor.
+# A later batch is reported if it is this many times the usual size, and this many times the largest so far.
 MIN_OF_USUAL, MIN_OF_LARGEST = 1.5, 1.05
-# A batch is looked into this deep, and this far along each container.
+# The search for a batch's tensors goes this deep, and looks at this many items of each container.
 MAX_DEPTH, MAX_ITEMS = 2, 8
 
 _recent: deque[tuple[int, ...]] = deque(maxlen=RECENT)
@@ -26,7 +26,7 @@ source: Callable[[Any, Any], Any] | None = None
 
 
 def _shape(batch: Any, tensor: type, depth: int) -> tuple[int, ...]:
-    """That of its largest tensor. Only built-in containers are opened, so none of the job's code runs."""
+    """The shape of a batch's largest tensor. Only built-in containers are opened, so none of the job's code runs."""
     kind = type(batch)
     if kind is tensor:
         return () if batch.is_nested else batch.shape

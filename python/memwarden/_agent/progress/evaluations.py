@@ -1,4 +1,4 @@
-"""A pass over a DataLoader in which no step is taken, such as an evaluation. What it gathers ends with it."""
+"""Timing a pass over a DataLoader that takes no step, such as an evaluation. Its memory stops growing when it ends."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from . import steps
 
 # A step may accumulate this many batches, and fewer would not show the pace.
 MIN_BATCHES = 5
-# It is reported this many times, and no more often than this.
+# A pass is reported about this many times, and at least this many seconds apart.
 REPORTS, MIN_INTERVAL_S = 10, 0.5
 MAX_KNOWN_LENGTHS = 16
 
-# By the id of a loader's sampler. Asking for a length would run the job's code, so these are the answers that it got.
+# Lengths, by the id of a loader's sampler. Calling `len` would run the job's code, so the job's own calls fill this.
 _lengths: dict[int, int] = {}
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from ..core.protocol import Progress
 
-# Polls are this share of the time run so far apart: a long job needs them less often.
+# The interval between polls, as a share of the time run so far. A long job needs them less often.
 POLL_INTERVAL_SHARE = 0.01
 # More often than this, polling would show in the time of a quick step.
 MIN_POLL_INTERVAL_S = 0.1
@@ -22,7 +22,7 @@ MAX_POLL_INTERVAL_S = 2.0
 
 
 class Count:
-    """Steps are an optimizer's, a trainer's own, or failing those a DataLoader's batches."""
+    """The step count. It counts an optimizer's steps or a trainer's, or a DataLoader's batches if there are neither."""
 
     def __init__(self) -> None:
         self.reset()

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 MAX_DEPTH, MAX_ITEMS, MAX_FIELDS = 4, 16, 64
-# Another CPU may round differently. In an image or a sound that is a whole level of many elements.
+# Another CPU may round differently. In an image or a sound, that can change many elements by a whole level.
 TOLERANCE, LARGE_TOLERANCE, LARGE_ELEMENTS = 1e-4, 1e-2, 1000
 # A larger array is sampled.
 MAX_ELEMENTS = 1 << 18
@@ -68,7 +68,7 @@ def _of_tensor(tensor: Any) -> Digest:
     if not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.uint8):
         return shape, zlib.crc32(repr(elements.tolist()).encode()), 0
     elements = (elements.abs() if tensor.is_complex() else elements).double().nan_to_num(0, 0, 0)
-    # Weights with no period, so that rows in another order give another sum.
+    # The weights have no period, so rows in another order give another sum.
     weights = torch.arange(1, len(elements) + 1, dtype=torch.float64, device="cpu").square().mul(math.sqrt(2)).cos()
     tolerance = LARGE_TOLERANCE if len(elements) > LARGE_ELEMENTS else TOLERANCE
     return shape, float((elements * weights).sum()), tolerance * float(elements.norm())

@@ -48,7 +48,7 @@ def held_by(root: Any, skip: tuple[type, ...]) -> Iterator[Any]:
 
 
 def selection_digest(dataset: object, skip: tuple[type, ...]) -> str:
-    """It changes if a split is drawn anew: it covers a sample of each list of row numbers."""
+    """A digest of a sample of each list of row numbers. It changes if the dataset is split differently."""
     digest = hashlib.sha256()
     for attributes in map(_attributes, held_by(dataset, skip)):
         for name in SELECTIONS:
@@ -70,7 +70,10 @@ def _is_number(value: object) -> bool:
 
 
 def sample_of_weights(model: Any) -> str | None:
-    """It changes if other weights are swapped in, as a moving average's are to evaluate. None if they are sharded."""
+    """A sample of the weights, or None if they are sharded.
+
+    It changes if other weights are swapped in, such as a moving average for an evaluation.
+    """
     plain = sys.modules["torch"].nn.Parameter
     trained = [it for it in model.parameters() if it.requires_grad]
     if any(type(it) is not plain or not it.numel() for it in trained):
@@ -80,5 +83,5 @@ def sample_of_weights(model: Any) -> str | None:
 
 
 def version_of_weights(model: Any) -> object:
-    """It changes if any parameter is written to in the usual way, or one of a sample is through `.data`."""
+    """A value that changes if any parameter is written in place, or if a sampled one is written through `.data`."""
     return [it._version for it in model.parameters()], sample_of_weights(model)

@@ -1,8 +1,8 @@
 """Checking that a restarted script feeds its trainer the same data as before.
 
-As training begins, some rows are read and collated in a copy of the process, with every generator seeded. So random
-augmentation comes out the same in each attempt. A second copy shows what is random even so, and that is not compared.
-Nor is data that depends on how far training has come, or that the model itself produces.
+As training begins, a forked copy of the process reads and collates some rows with every generator seeded, so random
+augmentation comes out the same in each attempt. A second copy finds the fields that are random even so, and those are
+not compared. Nor is data that depends on how far training has come, or that the model itself produces.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .persistent_workers import dataset_length
 # Many collators refuse a single row.
 ROWS_PER_BATCH = 2
 MAX_BATCHES = 1024
-# A copy starts no new batch after this long, and is ended after the second time.
+# A forked copy starts no new batch after `READ_S`, and is killed after `TIMEOUT_S`.
 READ_S, TIMEOUT_S = 0.4, 5.0
 # A resume reads as many batches as the save has, if it can in this long.
 RESUMED_READ_S = 4.0
@@ -80,7 +80,7 @@ def _sample_of(loader: Any, trainer: Trainer, count: int, seconds: float) -> dic
         return _read(loader, length, count, seconds)
 
     def read_again() -> Iterator[dict[str, Any]]:
-        """On another day, and with any generator that `rng` does not know of moved on by a batch."""
+        """Reads with the clock a day later, and with any generator that `rng` doesn't track advanced by a batch."""
         now, now_ns = time.time, time.time_ns
         vars(time).update(time=lambda: now() + DAY_S + 1, time_ns=lambda: now_ns() + (DAY_S + 1) * 10**9)
         trainer.advance()

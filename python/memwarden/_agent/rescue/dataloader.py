@@ -1,9 +1,9 @@
 """Resuming a DataLoader in the middle of an epoch, with the same batches as if it had never stopped.
 
-The loader really runs through the batches already used, so its sampler and its workers' turns come out the same.
-But they are not fetched: that would take long, and would leak again whatever the dataset leaks. In place of
-that, each worker is given the random state that it had after its last batch, and the main process the one that
-it had before a batch fetched ahead.
+The loader really iterates over the batches already used, so that its sampler and the order of its workers come out the
+same. But those batches are not fetched: that would take long, and would leak again whatever the dataset leaks. Instead,
+each worker is given the random state that it had after its last batch. The main process is given the state that it had
+before any batch that it fetched ahead.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from . import state as rescue_state
 from .persistent_workers import fingerprint
 from .script_state import ScriptState, Snapshot
 
-# In place of a worker's id. Like the keys of `position` and the names of marks, it is stored in saves.
+# The worker id that means the main process. Saves store it, as they do the keys of `position` and the names of marks.
 MAIN_PROCESS = -1
 # The batch number of a state that dates from before the epoch's first batch.
 BEFORE_EPOCH = -1
@@ -59,7 +59,7 @@ class LoaderTracker:
     """Tracks the position in each epoch's data. Only a plain, indexed DataLoader can be tracked exactly."""
 
     def __init__(self, source: Any, others: dict[str, Any]) -> None:
-        """`source` may be a list. `others` are what a dataset or collator may refer to, and is no part of the data."""
+        """`source` may be a list. `others` are objects that a dataset or collator may refer to, but are not data."""
         global _active
         self.source, sources = source, source if type(source) is list else [source]
         self.loaders = [getattr(it, "base_dataloader", it) for it in sources]
@@ -72,14 +72,16 @@ class LoaderTracker:
         self.state_at_start: Snapshot | None = None
         # For the latest batches, by their numbers: a checksum of the rows that were asked for up to each.
         self.orders: deque[tuple[int, int]] = deque(maxlen=KEPT_ORDERS)
-        # On a resume, the trainer's first iterator would only be thrown away, and might move a sampler on.
+        # On a resume, the trainer's first iterator would be thrown away, and might advance a sampler. This empties it.
         self.gives_no_batches = False
-        # For each fetcher: batch numbers and states, after that batch in a worker and before it here.
+        # For each fetcher: batch numbers with RNG states, taken after the batch in a worker and before it in this
+        # process.
         self.states: dict[int, list[tuple[int, rng.State]]] = {}
         self.resumed: dict[str, Any] | None = None
         self.requested = self.received = 0
         self.marks: dict[str, rng.State] = {}
-        # Off while the script's own code runs: an iterator made then is a look at the data, and no new epoch.
+        # This is off while the script's own code runs. An iterator made then only inspects the data, and starts no
+        # epoch.
         self.follows_iterators = True
         skipped = [type(others[name]) for name in ("trainer", "accelerator") if name in others]
         optimizer = sys.modules["torch"].optim.Optimizer
@@ -108,14 +110,14 @@ class LoaderTracker:
         self.states = {worker: [(BEFORE_EPOCH, states[-1][1])] for worker, states in self.states.items() if kept}
         if self._is_resuming_epoch() and self.resumed is not None and (saved := self.resumed.get("state")):
             self.state.restore(saved["start"])
-            # Here, each batch is fetched from the dataset as it is at that step. Only the sampler starts again.
+            # Without workers, batches come from the dataset's state at the saved step. Only the sampler starts again.
             if self.loader is not None and self.loader.num_workers == 0:
                 self.state.restore(saved["now"], only=lambda path: "sampler" not in repr(path))
         self.state_at_start = self.state.capture()
         self.mark("start")
 
     def _is_resuming_epoch(self) -> bool:
-        """An epoch that had drawn nothing when it was saved just goes on from the state at the save."""
+        """Whether the saved epoch had begun to draw data. If not, it simply continues from the state at the save."""
         return self.resumed is not None and bool(self.resumed["used"] or "first index" in self.resumed["marks"])
 
     def mark(self, moment: str) -> None:
@@ -194,7 +196,10 @@ class LoaderTracker:
 
     @contextmanager
     def as_when_saved(self, *, ends_epoch: bool) -> Iterator[None]:
-        """For what was under way at the save. The resume then goes on from the random state that this leaves."""
+        """Restores the saved random state, to finish an interrupted evaluation.
+
+        The resume continues from the random state that the block leaves.
+        """
         assert self.resumed is not None
         if ends_epoch:
             self._restore_state()
@@ -203,14 +208,14 @@ class LoaderTracker:
         self.resumed["now"] = self._capture(devices=True)
 
     def skip_to_next_epoch(self) -> None:
-        """The save was made with the epoch used up. Only workers that persist carry anything into the next."""
+        """Call it if the save came at the end of an epoch. Only persistent workers carry state into the next one."""
         assert self.resumed is not None
         persists = self.loader is not None and self.loader.persistent_workers
         self.resumed.update(used=0, marks={}, ahead={}, now=None, order=None)
         self.resumed["workers"] = self.resumed["workers"] if persists else {}
 
     def replay(self, batches: Iterator[object]) -> bool:
-        """Says whether the used batches came with the same rows as before, as far as can be told."""
+        """Skips the used batches. Returns whether they had the same rows as before, as far as can be told."""
         if self.resumed is None or self.resumed.get("replayed"):
             return True
         for _ in range(self.resumed["used"]):
@@ -265,7 +270,7 @@ def install(module: ModuleType) -> None:
                 _were_persistent.remove(fingerprint(loader))
                 before = rng.capture(), loader.generator and loader.generator.get_state()
         make(iterator, loader)
-        # Starting workers draws their seed. The job that never stopped would not be starting them now.
+        # Starting workers draws their seed. An uninterrupted job would not start them now, so the draw is undone.
         if before is not None:
             rng.restore(before[0])
             iterator._memwarden_seeds = before[0]["seeds"]
@@ -327,7 +332,7 @@ class _FetchState:
 
 
 def _on_workers_started(iterator: Any, *_: object) -> None:
-    # Each fork has drawn a seed, which the job that never stopped would not be drawing now.
+    # Each fork has drawn a seed. An uninterrupted job would not draw those now, so the draws are undone.
     if before := vars(iterator).pop("_memwarden_seeds", None):
         seeds.restore(*before)
     if rescue_state.has(rescue_state.saver(os.getpid())):
@@ -344,7 +349,7 @@ def _on_fetcher_created(_: object, dataset: Any = None, __: object = None, colla
 
 
 def _follow_generators_in_worker(dataset: Any, collate: Any) -> None:
-    """A worker has its own copy of each, and its `worker_init_fn` may have made more."""
+    """Finds a worker's generators. It has its own copy of each, and its `worker_init_fn` may have made more."""
     global _prepared_worker
     if _prepared_worker != os.getpid() and sys.modules["torch.utils.data"].get_worker_info() is not None:
         _prepared_worker = os.getpid()

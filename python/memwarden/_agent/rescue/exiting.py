@@ -20,7 +20,7 @@ from . import report
 SAVED_STATUS = 75
 # The supervisor waits a minute for the exit, and the exit handlers need their share of it.
 THREADS_TIMEOUT_S = 40.0
-# A thread that has waited this long for work, or for a flag that only the script would set, has nothing to finish.
+# A thread that has been waiting this long has nothing to finish. It waits for work, or for a flag from the script.
 IDLE_S = 1.0
 POLL_S = 0.02
 # These write their last block and their trailer only when closed.
@@ -28,10 +28,13 @@ COMPRESSED_FILES = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile", "z
 
 
 def exit_after_save(*, exit_handlers: bool) -> NoReturn:
-    """An exception would run the script's `except` and `finally` blocks, which may publish a half-trained model
-    or carry on. So this does only what the interpreter does at its end: threads, exit handlers, open files."""
+    """Exits without an exception, which would run the script's `except` and `finally` blocks.
+
+    Those may publish a half-trained model, or carry on. So this does only what the interpreter does at exit: it waits
+    for threads, runs exit handlers and flushes open files.
+    """
     try:
-        # A fork's handlers and buffers are its parent's.
+        # A fork's exit handlers and file buffers belong to its parent.
         if not link.forked:
             if exit_handlers:
                 _wait_for_threads()
@@ -66,7 +69,7 @@ def _flush_files() -> None:
     buffered = [io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom]
     kinds = set(map(id, compressed + buffered))
     files = [thing for thing in tracked_objects() if id(type(thing)) in kinds]
-    # Text goes into a compressed file, and that into a buffered one.
+    # Flush twice, since text may go into a compressed file, which writes into a buffered file.
     for classes, method in ((buffered, "flush"), (compressed, "close"), (buffered, "flush")):
         for file in files:
             if type(file) in classes:

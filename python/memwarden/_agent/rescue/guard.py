@@ -9,7 +9,7 @@ from typing import Any
 
 from . import rng, training
 
-# As existing saves spell it.
+# Existing saves use this name for the key.
 RNG_STATE_KEY = "chance"
 
 

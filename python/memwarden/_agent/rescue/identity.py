@@ -19,13 +19,13 @@ def _digest(data: bytes) -> str:
 
 
 def of_this_job(trainer: str, ranks: int, name: str | None) -> dict[str, Any]:
-    """`name` stands for a command that says nothing of the job, as a Ray worker's."""
+    """`name` replaces the command line where that says nothing about the job, as in a Ray worker."""
     if name is not None:
         return {"trainer": trainer, "ranks": ranks, "arguments": name}
     # A launcher's own arguments, such as addresses, change when a job is requeued; the script's don't.
     arguments = _digest(repr([os.path.basename(sys.argv[0]), *sys.argv[1:]]).encode())
     script = [_digest(os.fsencode(os.path.abspath(sys.argv[0])))]
-    # Not a pipe, which reading would empty.
+    # Read only a regular file, since reading would empty a pipe.
     if os.path.isfile(sys.argv[0]):
         with suppress(OSError), open(sys.argv[0], "rb") as file:
             script.append(_digest(file.read()))

@@ -1,4 +1,4 @@
-"""Saves that have no seeds hold the state that the global generators had as PyTorch was imported. This applies it."""
+"""Resuming a save that has no seeds, but holds the global generators' state from when PyTorch was imported."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import sys
 from ..core import link
 from . import seeds, state
 
-# The file that was applied. Each later save needs it too, since the set-up must go on repeating.
+# The file that was applied. Each later save needs it too, so that the script's set-up repeats again.
 _applied: str | None = None
 
 

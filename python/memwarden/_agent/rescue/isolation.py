@@ -84,9 +84,9 @@ def _serve(produce: Callable[[], Iterator[Any]], pipe: int) -> NoReturn:
         _separate_descriptors(pipe)
         _unshare_small_mappings()
         torch = sys.modules["torch"]
-        # The parent's pool of threads has not come along.
+        # The parent's thread pool does not exist in a fork.
         torch.set_num_threads(1)
-        # It opens its file in C++, where no audit hook sees it.
+        # `torch.save` opens its file in C++, where no audit hook sees it.
         torch._C.PyTorchFileWriter = lambda *_: _refuse_effects("os.truncate", ())
         with open(pipe, "wb") as file:
             sys.dont_write_bytecode = True
@@ -100,12 +100,12 @@ def _serve(produce: Callable[[], Iterator[Any]], pipe: int) -> NoReturn:
 
 def _refuse_effects(event: str, arguments: tuple[Any, ...]) -> None:
     if event in REFUSED_EVENTS or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-        # Not an `OSError`, which code may take for a reason to try again, or to give another row.
+        # Code may respond to an `OSError` by trying again or returning another row, so this exits instead.
         raise SystemExit
 
 
 def _separate_descriptors(kept: int) -> None:
-    """A file is opened anew for reading, at the same position. Any other descriptor leads nowhere."""
+    """Reopens each file for reading at the same position, and points every other descriptor at /dev/null."""
     descriptors = list(map(int, os.listdir("/proc/self/fd")))
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in set(descriptors) - {kept, nowhere}:

@@ -27,10 +27,10 @@ MAX_SCRIPT_OBJECTS, MAX_LIBRARY_OBJECTS = 200_000, 3000
 MAX_FOLLOWED_ITEMS = 64
 # Enough for a list of batches.
 MAX_TENSOR_DEPTH = 3
-# The variable that stands for all of an object's state, where its class says what that is.
+# The name under which an object's whole state is saved, if its class has a `state_dict`.
 WHOLE_STATE = "state_dict()"
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
-# These look after their own state, even where they are run from a checkout.
+# These packages save their own state, so they don't count as the script even when run from a checkout.
 FRAMEWORKS = frozenset(
     {"torch", "torchmetrics", "transformers", "accelerate", "deepspeed", "memwarden"}
     | {"lightning", "lightning_fabric", "pytorch_lightning"}
@@ -40,10 +40,10 @@ EXTENDED_CLASSES = frozenset({"Callback", "TrainerCallback", "LightningModule", 
 
 
 class Saves(Enum):
-    """Which of an object's variables are the script's state, and not a library's own affair."""
+    """Which of an object's variables are the script's state, as opposed to a library's."""
 
     ALL = auto()
-    # Those that no base class from a library assigns, or none from a framework.
+    # `OWN` leaves out what a library's base class assigns. `SUBCLASS` leaves out only what a framework's assigns.
     OWN = auto()
     SUBCLASS = auto()
     PUBLIC = auto()
@@ -68,7 +68,7 @@ def has_base(kind: type, name: str, package: str) -> bool:
 
 
 def code_of(namespace: Any) -> Iterator[CodeType]:
-    """That of the functions in a class or a module."""
+    """Yields the code objects of the functions in a class or a module."""
     for member in list(vars(namespace).values()):
         member = member.fset if type(member) is property else member
         while type(member) is FunctionType:
@@ -129,7 +129,7 @@ class Owner:
         return _variables(self.reference())
 
     def variable(self, name: str) -> Any:
-        """Quick, for the attributes of an instance or a module."""
+        """Reads one variable. It is fast for an attribute of an instance or a module."""
         thing: Any = self.reference()
         is_instance = type(thing) is not FunctionType and not issubclass(type(thing), type)
         return (getattr(thing, "__dict__", {}) if is_instance else _variables(thing)).get(name)
@@ -161,9 +161,10 @@ class Owner:
         return found
 
     def _trainer_state(self, kind: Any, variables: dict[str, Any]) -> dict[str, Any]:
-        """What a library's subclass keeps between steps, such as generations, with the counters that go with that.
+        """The tensors that a library's Trainer subclass keeps between steps, such as generations, and their counters.
 
-        Its other counters may describe something that a restart makes anew, such as the weights in a serving engine.
+        Its other counters are left out. They may describe something that a restart makes anew, such as the weights in a
+        serving engine.
         """
         added = {name: it for name, it in variables.items() if name not in _inherited_names(kind, True)}
         tensors = {name: it for name, it in added.items() if _holds_tensors(it, MAX_TENSOR_DEPTH)}
@@ -174,7 +175,7 @@ class Owner:
         found = {**variables.get("_buffers", {}), **({} if self.is_trained else variables.get("_parameters", {}))}
         found["training"] = variables.get("training")
         if kind.__module__.startswith("torch.nn.modules."):
-            # Such as the rate of a dropout, which scripts put on a schedule.
+            # Save plain floats too, since scripts put some on a schedule, such as a dropout rate.
             found |= {name: it for name, it in variables.items() if type(it) is float}
         if has_base(kind, "Metric", "torchmetrics"):
             found[WHOLE_STATE] = {name: variables.get(name) for name in (*variables["_defaults"], "_update_count")}
@@ -194,7 +195,7 @@ class Owner:
             vars(thing)[name] = value
 
     def label(self, name: str) -> str:
-        """As the script would write it."""
+        """The variable's name, as the script would write it."""
         thing: Any = self.reference()
         if isinstance(thing, (ModuleType, FunctionType)):
             return name
@@ -202,7 +203,7 @@ class Owner:
         return owner if name == WHOLE_STATE else f"{owner}.{name}"
 
     def names_used_with(self, name: str) -> set[str]:
-        """The variables that the code which makes this one may look at first, to see whether it has been made."""
+        """The names used by the functions that use `name`. One of them may be a flag that says it has been made."""
         thing: Any = self.reference()
         if type(thing) is FunctionType:
             return set(_cells(thing))
@@ -218,7 +219,7 @@ def script_modules() -> dict[str, Any]:
 
 
 def _how_saved(thing: Any, is_held_by_script: bool, is_data: bool) -> Saves | None:
-    """None for what is not to be looked into."""
+    """Decides which of an object's variables to save. None means that the object is not to be searched."""
     kind, torch = type(thing), sys.modules["torch"]
     if kind is FunctionType:
         return Saves.ALL if thing.__closure__ and roots.is_user_file(thing.__code__.co_filename) else None
@@ -272,7 +273,7 @@ def find(
     is_data: bool = False,
     max_objects: int = MAX_SCRIPT_OBJECTS,
 ) -> list[Owner]:
-    """All that `starts` lead to, but for the `skipped` objects and what only they lead to."""
+    """Finds the owners that `starts` lead to, without passing through the `skipped` objects."""
     torch = sys.modules["torch"]
     trained = set(map(id, model.modules())) if model is not None else set()
     seen, found = {id(it): it for it in skipped}, []
@@ -299,7 +300,7 @@ def find(
                 if depth > MAX_LIBRARY_DEPTH or library_objects > min(MAX_LIBRARY_OBJECTS, max_objects):
                     continue
             if saves is not None:
-                # It can't be followed without keeping it alive.
+                # Skip an object that allows no weak reference, since tracking it would keep it alive.
                 with suppress(TypeError):
                     found.append(Owner(path, thing, saves, id(thing) in trained))
             queue += [((*path, key), it, depth) for key, it in below if type(it) not in SCALARS]

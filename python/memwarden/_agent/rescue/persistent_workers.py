@@ -1,7 +1,7 @@
 """The random state of persistent workers that serve another loader than training's, such as an evaluation's.
 
-Each worker leaves its state in a file after every batch. A batch can't bring it along, since an evaluation may end
-with batches fetched ahead that nobody receives.
+Each worker writes its state to a file after every batch. The state can't be sent with the batch, since an evaluation
+may end with prefetched batches that nobody receives.
 """
 
 from __future__ import annotations

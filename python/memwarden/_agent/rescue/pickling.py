@@ -1,5 +1,8 @@
-"""Pickling one variable of the script's. Objects that the next attempt has too are only named, and arrays are kept
-apart, so that they are written without a copy in memory."""
+"""Pickling one of the script's variables.
+
+Objects that also exist in the next attempt are stored by name. Arrays are kept outside the pickle, so that they are
+written without a copy in memory.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +22,9 @@ from .values import array_bytes, as_array, is_numpy
 
 # A pickle is made in memory, which is short at a save.
 MAX_PICKLE_BYTES = 32 << 20
-# A snapshot has its own copy of arrays up to this much in all. It holds the others themselves.
+# A snapshot copies arrays up to this many bytes in all. It keeps references to the rest.
 MAX_COPIED_BYTES = 32 << 20
-# The first part of the name of what the trainer restores.
+# The prefix of the names of objects that the trainer restores.
 GIVEN = "given"
 
 
@@ -44,7 +47,7 @@ class Known:
         self.model, self.since = model, time.time()
         self._references: dict[Any, Callable[[], Any]] = {}
         self._names: dict[int, Any] = {}
-        # PyTorch refuses to move some tensors while there is a weak reference to them, so these go by address alone.
+        # PyTorch refuses to move some tensors that have a weak reference, so tensors are tracked by address alone.
         self._tensor_names: dict[int, Any] = {}
 
     def add(self, prefix: tuple[Any, ...], things: Iterable[Any]) -> None:
@@ -62,7 +65,7 @@ class Known:
         return {(GIVEN, name): it for name, it in self.model.named_parameters()} if self.model is not None else {}
 
     def by_name(self, held: Iterable[Any]) -> dict[Any, Any]:
-        """All that still exist. Of tensors, that is the model's and those that are `held`."""
+        """The known objects that still exist. The only tensors included are the model's and those in `held`."""
         tensors = {self.name_of(it): it for it in held if _is_tensor(it)}
         return {name: reference() for name, reference in self._references.items()} | tensors | self.parameters()
 
@@ -74,7 +77,7 @@ class Known:
 
 
 class Writer:
-    """For the variables of one snapshot."""
+    """Pickles the variables of one snapshot."""
 
     def __init__(self, known: Known) -> None:
         self.known, self.copied_bytes = known, 0
@@ -85,14 +88,14 @@ class Writer:
         self.variables: dict[int, tuple[Any, Any]] = {}
 
     def pickle(self, value: Any, max_bytes: Callable[[list[Any]], float]) -> tuple[bytes, list[Any]]:
-        """Also gives the arrays in it that no earlier variable had. `max_bytes` of those bounds what is new."""
+        """Returns the pickle, and its arrays that no earlier variable had. `max_bytes(arrays)` limits the new bytes."""
         file, added = io.BytesIO(), dict[int, tuple[int, Any]]()
 
         def persistent_id(thing: Any) -> Any:
             if file.tell() > MAX_PICKLE_BYTES:
                 raise TooLarge
             if type(thing) in SCALARS:
-                # A time of day from before the restart would trip a script's limit on its running time.
+                # A timestamp from before the restart would trip a script's limit on its running time, so it is renewed.
                 is_time = thing is value and type(thing) is float and self.known.since <= thing <= time.time()
                 return ("now",) if is_time else None
             return self._reference(thing, added)
@@ -124,7 +127,7 @@ class Writer:
             return array.detach().to("cpu", copy=True) if is_copied else array.detach()
         if is_copied:
             return array.copy()
-        # `torch.save` would pickle it in memory. Some types of element leave no choice.
+        # `torch.save` would pickle a NumPy array in memory, so convert it if PyTorch has its dtype.
         with suppress(TypeError, ValueError):
             return sys.modules["torch"].from_numpy(array)
         return array

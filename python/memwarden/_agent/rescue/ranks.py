@@ -25,7 +25,7 @@ class Ranks:
         self.rounds = 0
 
     def check_in(self) -> str | None:
-        """Gives the reason if the ranks can't act together. All that asked get the same answer."""
+        """Returns the reason if the ranks can't act together. Every rank that calls it gets the same answer."""
         if self.count == 1:
             alone = self.dist is not None or os.environ.get("WORLD_SIZE", "1") == "1"
             return None if alone else "it has several ranks, and no process group when training starts"
@@ -35,7 +35,7 @@ class Ranks:
         prefix = f"memwarden-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         self.store = self.dist.PrefixStore(prefix, self.dist.distributed_c10d._get_default_store())
         present = self._count_in("present", CHECK_IN_TIMEOUT_S)
-        # Whoever decides first decides for all, so a latecomer can't disagree with one that gave up.
+        # The first rank to decide does so for all, so a late rank can't disagree with one that gave up waiting.
         present = int(self.store.compare_set("answered", "", str(present)))
         if present == self.count:
             return None
@@ -44,7 +44,7 @@ class Ranks:
         )
 
     def _count_in(self, key: str, timeout_s: float) -> int:
-        """Gives how many ranks have called it, once that is all of them or the time is up."""
+        """Returns how many ranks have called it, once all of them have or the time is up."""
         deadline, present = time.monotonic() + timeout_s, self.store.add(key, 1)
         while present < self.count and time.monotonic() < deadline:
             time.sleep(CHECK_IN_POLL_S)
@@ -63,7 +63,7 @@ class Ranks:
         return [int(value) for value in shared.tolist()]
 
     def _all_max_through_store(self, values: tuple[int, ...]) -> list[int]:
-        """NCCL would need this rank's device, which only the job knows. The last rank to come gives the answer."""
+        """Uses the store, since NCCL needs this rank's device, which only the job knows. The last rank computes it."""
         store, now, before = self.store, self.rounds, self.rounds - 1
         self.rounds += 1
         store.set(f"values-{self.rank}", " ".join(map(str, values)))
@@ -74,20 +74,26 @@ class Ranks:
         return [int(word) for word in store.get(f"answer-{now}").split()]
 
     def leave(self) -> None:
-        """Before exiting. The store may be rank 0's own, so that waits until the others have had their last answer."""
+        """Call it before exiting.
+
+        Rank 0 may host the store, so it waits until the others have read their last answer.
+        """
         if not self.has_cpu_backend:
             with suppress(RuntimeError):
                 self._count_in("left", CHECK_IN_TIMEOUT_S if self.rank == 0 else 0)
 
     def leaves_after_first(self) -> bool:
-        """The supervisor stops the launcher at the first exit, and rank 0 may still be using the store in it."""
+        """Whether this rank must let rank 0 exit first.
+
+        The supervisor stops the launcher at the first exit, and rank 0 may still be using the launcher's store.
+        """
         return self.rank > 0 and not self.has_cpu_backend and os.environ.get("GROUP_RANK") == "0"
 
     def any(self, value: bool) -> bool:
         return bool(self.all_max(int(value))[0])
 
     def broadcast(self, key: str, text: str, source: int = 0) -> str:
-        """The text of the rank `source`."""
+        """Returns the text that the rank `source` passed."""
         if self.count == 1:
             return text
         if self.rank == source:

@@ -1,4 +1,4 @@
-"""Relief, the first step of a rescue: giving back what the process no longer needs."""
+"""The first step of a rescue: freeing garbage and caches that the process no longer needs."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from .owners import MAX_FOLLOWED_ITEMS, SCALARS, Owner, has_base
 
 State = dict[str, Any]
 
-# Each one's state is read for every batch.
+# The limit is low because each generator's state is read for every batch.
 MAX_OWN_GENERATORS = 128
 GENERATOR_CLASSES = (("Random", "random"), ("Generator", "numpy"), ("RandomState", "numpy"), ("Generator", "torch"))
 
@@ -81,7 +81,7 @@ def capture(*, devices: bool = False) -> State:
     if numpy := sys.modules.get("numpy.random"):
         state["numpy"] = numpy.get_state()
     if torch := sys.modules.get("torch"):
-        # Bytes, since a tensor sent from a worker would take a shared-memory file of its own.
+        # Use bytes, since a tensor sent from a worker would take a shared-memory file of its own.
         state["torch"] = as_bytes(torch.get_rng_state())
         for kind in ("cuda", "xpu", "npu") if devices else ():
             if getattr(getattr(torch, kind, None), "is_initialized", bool)():
@@ -105,7 +105,7 @@ def restore(state: State) -> None:
         kind, states = state["devices"]
         module = getattr(sys.modules["torch"], kind)
         module.set_rng_state_all(map(as_tensor, states[: module.device_count()]))
-    # Earlier saves have only the current one.
+    # Older saves hold the state of the current device only.
     if "device" in state:
         kind, data = state["device"]
         getattr(sys.modules["torch"], kind).set_rng_state(as_tensor(data))

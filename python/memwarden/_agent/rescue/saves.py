@@ -47,7 +47,7 @@ def _sync(path: str) -> None:
 
 
 def flush(directory: str) -> dict[str, int]:
-    """Gets each file to the disk, which is when a network disk admits that it is full. Gives their sizes."""
+    """Syncs each file, and returns their sizes. A network file system may report a full disk only at a sync."""
     sizes = {}
     for parent, _, names in os.walk(directory):
         for path in (os.path.join(parent, name) for name in names):

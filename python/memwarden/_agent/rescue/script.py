@@ -1,4 +1,4 @@
-"""What rescue keeps of the script under any trainer, beside the checkpoint: its own state and its place in the data."""
+"""What rescue saves besides the trainer's checkpoint: the script's own state, and its position in the data."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .training import Training
 
 # Sampling a new loader's data, and each snapshot before an evaluation, may take this share of the time.
 TIME_SHARE = 0.02
-# Sampling has this long before that share applies.
+# Sampling may take this long in addition to that share.
 FREE_SAMPLING_S = 3.0
 # A snapshot that is quicker than this is always taken.
 QUICK_SNAPSHOT_S = 0.25
@@ -106,7 +106,7 @@ class Script:
         settings = [{name: it for name, it in group.items() if type(it) in (float, tuple)} for group in groups]
         trained = [(it, it.requires_grad) for it in model.parameters()]
         yield
-        # Until the script's state is back, what the hooks freeze is part of the set-up.
+        # What the hooks freeze before the script's state is restored is part of the set-up, and stays frozen.
         for parameter, requires_grad in trained if self.snapshot is not None and self.state is not None else ():
             parameter.requires_grad_(requires_grad)
         for group, before in zip(groups, settings, strict=True):

@@ -1,8 +1,8 @@
 """Saving what the script's own code has changed since training began, which is in no trainer's checkpoint.
 
-That is its counters, moving averages, metrics and schedules. The set-up repeats, so the next attempt has the same
-objects under the same paths, and is given only the variables that changed. What has grown large is left out, since
-that is what filled the memory.
+That means its counters, moving averages, metrics and schedules. The set-up repeats, so the next attempt has the same
+objects under the same paths, and is given only the variables that changed. A variable that has grown large is left out,
+since it is probably what filled the memory.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .owners import SCALARS, WHOLE_STATE, Owner, Path
 from .pickling import GIVEN, Known, Reader, TooLarge, Writer
 from .values import COLLECTIONS, Look, array_bytes, as_array
 
-# A variable is saved if it has grown by less than this and a quarter. One array alone may grow by more.
+# A variable is saved if it grew by no more than 4 MiB plus a quarter of its size. A lone array gets 64 MiB instead.
 MAX_GROWTH_BYTES, MAX_GROWTH_SHARE, MAX_ARRAY_GROWTH_BYTES = 4 << 20, 0.25, 64 << 20
 # Copies of the weights are saved up to this many bytes a parameter: an average and an optimizer's two moments.
 MAX_BYTES_PER_PARAMETER = 13
@@ -44,7 +44,7 @@ def arrays_held(found: list[Owner]) -> set[int]:
 
 
 def signatures(found: list[Owner]) -> dict[tuple[int, str], int]:
-    """For each variable, by its owner's address and its name."""
+    """Returns each variable's signature, keyed by its owner's address and its name."""
     with _without_overrides():
         return {(id(it.reference()), name): Look(value).signature for it in found for name, value in it.state().items()}
 
@@ -72,7 +72,7 @@ class ScriptState:
         self.baselines: dict[Key, Baseline] = {}
         # These are saved even if they stay as they are now, since the next attempt would make them differently.
         self.always: set[Key] = set()
-        # These are left as the set-up makes them, since they tell of something that could not be saved.
+        # These keep the values from the set-up, since they may describe a variable that could not be saved.
         self.unrestored: set[Key] = set()
         with _without_overrides():
             for key, value in self._variables():
@@ -178,7 +178,7 @@ class ScriptState:
         return {key: it for key, it in self._variables() if type(it) in SCALARS and key not in self.unrestored}
 
     def restore_scalars(self, scalars: dict[Key, Any]) -> None:
-        """An object that has been made in a scalar's place stays."""
+        """Restores the variables that are still scalars. One that now holds an object is left as it is."""
         for key, present in self.scalars().items():
             if scalars.get(key, present) is not present:
                 self.owners[key[0]].assign(key[1], scalars[key])

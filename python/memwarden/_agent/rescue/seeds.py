@@ -1,9 +1,9 @@
 """Making unseeded generators draw the same numbers in every attempt, so that the script's set-up repeats.
 
 Each process has a random key, which a save keeps. Where Python, NumPy or PyTorch would ask the system for a seed, it
-gets one that follows from that key, from the function that asks, and from how often that function has asked.
+gets one derived from that key, the calling function, and the number of times that function has asked.
 
-This is loaded before the job's code, so it imports no module that the job might have its own file for.
+This is loaded before the job's code, so it imports no module that one of the job's files might shadow.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# Those that tell ranks apart before there is a process group.
+# These variables tell ranks apart before there is a process group.
 RANK_VARIABLES = ("RANK", "NODE_RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 # Tasks of an array run one command, and differ only in these: Slurm, PBS, Grid Engine, LSF, AWS Batch.
 TASK_VARIABLES = (
@@ -32,7 +32,7 @@ TASK_VARIABLES = (
 )
 # In the rescue state: a directory of this attempt's keys, and a file of those that the saves hold. See `state.rs`.
 KEYS, SAVED_KEYS = "seeds", "saved-seeds"
-# Keys are kept for this many processes with one command, and until their directory is this large.
+# Keys are kept for at most this many processes with the same command, and until their directory is this large.
 MAX_ALIKE, MAX_DIRECTORY_BYTES = 256, 256 << 10
 # PyTorch's own seeds fit in a double.
 KEY_BITS, TORCH_SEED_BITS = 128, 53
@@ -61,9 +61,9 @@ def _restart_prefix() -> str:
 
 
 def _claim_key() -> int:
-    """The key of this command's first, second or later process, as the save has it; or else a new one."""
+    """Returns this process's saved key, or a new one. Processes with the same command take keys in order."""
     command = [os.path.basename(word) if word.endswith(".py") else word for word in sys.orig_argv[1:]]
-    # Such a process is given its key by its parent.
+    # A process that `multiprocessing` starts gets its key from its parent.
     if any(word.startswith("from multiprocessing.") for word in command):
         return _from_system()
     who = _mix(command, [os.environ.get(variable) for variable in RANK_VARIABLES + TASK_VARIABLES], bits=64)
@@ -95,7 +95,10 @@ def of_this_node() -> str:
 
 
 def _asker() -> str:
-    """A library that asks only in some attempts, as when it fills a cache, must not move the script's own draws on."""
+    """Names the function that asks for a seed, so that each function has its own sequence.
+
+    A library may ask only in some attempts, as when it fills a cache, and that must not shift the script's draws.
+    """
     frame: Any = sys._getframe(1)
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
@@ -163,7 +166,7 @@ def _hook_python(module: ModuleType) -> None:
     module.Random.seed = seed
     vars(module).update(seed=module._inst.seed)
     _seed_python()
-    # Python seeds a forked child anew too, just before this.
+    # Python reseeds a forked child just before this handler runs.
     os.register_at_fork(after_in_child=_seed_python)
 
 
@@ -193,7 +196,7 @@ def _hook_pytorch(module: ModuleType) -> None:
 
 
 def _hook_cuda(module: ModuleType) -> None:
-    """PyTorch makes this call as it starts CUDA, before it applies any seed of the script's."""
+    """Queues a seeding that PyTorch runs as it starts CUDA, before it applies any seed of the script's."""
     key = _draw("CUDA")
 
     def seed_devices() -> None:

@@ -36,7 +36,7 @@ class SigtermHandler:
             signal.signal(signal.SIGTERM, self.previous)
 
     def release(self) -> None:
-        """A signal that led to no save has its usual effect after all."""
+        """Restores the previous handler, and raises a deferred SIGTERM that led to no save."""
         self.restore()
         if self.deferred:
             self.deferred = False
@@ -44,7 +44,7 @@ class SigtermHandler:
 
 
 def ignore_in_worker() -> None:
-    """A data worker's death would make its trainer raise in the middle of the save."""
+    """Ignores SIGTERM in a data worker, whose death would make its trainer raise in the middle of the save."""
     import multiprocessing
 
     parent = multiprocessing.parent_process()
@@ -53,4 +53,4 @@ def ignore_in_worker() -> None:
 
 
 def _worker_handler(number: int, frame: object) -> None:
-    """Its trainer can still end it, with SIGKILL."""
+    """Does nothing. The trainer can still end the worker with SIGKILL."""

@@ -1,6 +1,7 @@
 """The rescue state: a directory through which trainers and their supervisor agree on a save.
 
-`state.rs` is its other side. Entries are symbolic links, which appear whole and can't be dropped as a message can.
+`state.rs` is the supervisor's side. Entries are symbolic links, which appear atomically and can't be lost as a message
+can.
 """
 
 from __future__ import annotations
@@ -25,14 +26,14 @@ RESUMED, COMPLETED, EXITING = "resumed", "completed", "exiting"
 # From trainers: the job has its own plan for SIGTERM.
 HANDLES_SIGTERM = "handles-sigterm"
 
-# A trainer that waits for an entry is holding memory, or holding up a shutdown.
+# Poll often, since a trainer that waits for an entry is holding memory or delaying a shutdown.
 POLL_S = 0.005
 
 directory = os.environ.get(link.RESCUE_STATE_VARIABLE, "")
 
 
 def create(save_root: str, earlier_saves: list[str], arguments: str) -> None:
-    """Fills the directory that the node's watcher has made, where no supervisor does. Signals are left to the job."""
+    """Writes the plan into the watcher's directory, when there is no supervisor. Signals are left to the job."""
     global directory
     directory = f"{link.directory}/rescue"
     plan = {"supervisor": None, "home": save_root, "last_resort": None, "resume": None, "earlier": earlier_saves}

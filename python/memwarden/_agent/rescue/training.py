@@ -22,7 +22,7 @@ SYNC_EVERY_S = 0.2
 MAX_STEPS_BETWEEN_SYNCS, MAX_SYNC_GROWTH = 100, 2
 # Two readings of the clock may be equal.
 MIN_ELAPSED_S = 1e-6
-# A supervisor that takes longer to answer is gone, and the save is whole without it.
+# A supervisor that takes longer to answer is assumed gone. The save is complete without it.
 SUPERVISOR_TIMEOUT_S = 10.0
 # Enough of an error's text for one line of a message.
 MAX_ERROR_CHARACTERS = 200
@@ -45,7 +45,7 @@ def begin(
     ranks = Ranks()
     rank = ranks.rank if ranks.dist else os.environ.get("RANK", "0")
     if not state.put(f"trained-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}-{rank}"):
-        # The first training's save is spent. Kept, it could be taken for that of a later one.
+        # The first training has finished, so remove its save. It could be mistaken for a later training's.
         if (spent := state.read(state.RESUMED)) and state.has(state.COMPLETED):
             saves.remove(spent)
         unsupported = "it is training a second time, and a restart would repeat the first training and what followed it"
@@ -153,7 +153,7 @@ class Training:
         return not unseen
 
     def _new_directory(self, name: str) -> str:
-        """If it can't be made, whatever is then written to it fails."""
+        """Creates a directory on rank 0. An error is ignored here, since writing to the directory will fail later."""
         directory = os.path.join(self.save_root, f"{name}-{os.urandom(4).hex()}")
         if self.ranks.rank == 0:
             _error_of(lambda: os.makedirs(directory, mode=0o700))
@@ -235,7 +235,10 @@ class Training:
         self._exit({"directory": directory, "seconds": seconds, "terminated": terminated})
 
     def stop_if_data_differs(self, difference: str | None) -> None:
-        """Every rank must call it. To train on would give a wrong result, with held-out rows or other labels."""
+        """Stops a resume whose data has changed. Every rank must call it.
+
+        Training on would give a wrong result, such as one that used held-out rows or other labels.
+        """
         (source,) = self.ranks.all_max(self.ranks.rank if difference else -1)
         if source < 0:
             return
@@ -256,7 +259,7 @@ class Training:
             state.put(state.EXITING, json.dumps(message))
             state.wake(self.supervisor)
             state.wait_for(state.MAY_EXIT, SUPERVISOR_TIMEOUT_S)
-        # Ray's own handler shuts its worker down under the threads that still use it.
+        # Exit handlers are skipped under Ray, whose handler shuts its worker down while threads still use it.
         exit_after_save(exit_handlers=self.supervisor is not None)
 
 

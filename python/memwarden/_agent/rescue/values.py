@@ -12,10 +12,10 @@ from typing import Any
 from ..core import link
 from .owners import SCALARS, has_base
 
-# A longer collection is sampled, unless it holds only numbers and text and is within the second length.
+# A collection longer than `MAX_ITEMS` is sampled. One of plain scalars is hashed up to `MAX_SCALAR_ITEMS`.
 MAX_ITEMS, MAX_SCALAR_ITEMS, SAMPLED_ITEMS = 4096, 200_000, 64
 MAX_DEPTH, MAX_VISITS = 6, 20_000
-# Of this many of a value's arrays, this many elements are read. A write through `.data` changes no version number.
+# Some elements of some arrays are read, since a write through `.data` changes no version number.
 READ_ARRAYS, READ_ELEMENTS = 64, 1024
 # Roughly what a number takes in a pickle.
 ITEM_BYTES = 8
@@ -56,7 +56,7 @@ def _elements(array: Any) -> object:
     torch, places = sys.modules["torch"], spread(array.numel(), READ_ELEMENTS)
     if array.is_contiguous():
         return repr(array.detach().view(-1)[:: places.step].tolist())
-    # Not every type of element can be taken.
+    # `take` doesn't support every dtype.
     with suppress(RuntimeError):
         return repr(array.detach().take(torch.tensor(places, device=array.device)).tolist())
     return ""

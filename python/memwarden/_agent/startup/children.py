@@ -1,6 +1,7 @@
 """Passing the agent on to the Pythons that this one starts, where memwarden is not installed.
 
-Each gets it in its own PYTHONPATH, and takes it out again. The job's environment, and any other program's, stays as is.
+Each child gets the agent in its own PYTHONPATH, and removes it again. The environment of the job, and of any other
+program, is unchanged.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ def _reads_environment(arguments: list[bytes]) -> bool:
 
 
 def _with_agent(program: Any, arguments: Any, environment: Any) -> Environment | None:
-    """None if the child's environment is to be left alone. What is wrong with a call is left for the call to find."""
+    """The child's environment with the agent, or None to leave it alone. A bad argument is left for the real call."""
     try:
         is_python = os.path.basename(os.fsencode(program)).startswith(b"python")
         if not (is_python and _reads_environment([os.fsencode(word) for word in arguments[1:]])):

@@ -4,7 +4,7 @@ import os
 
 from ..core import link
 
-# Kept from each end of a traceback: the user's code is at one, and the failed allocation at the other.
+# This many frames are kept from each end of a traceback: the user's code is at one, and the allocation at the other.
 MAX_FRAMES = 12
 # For each error's text, so that a whole report fits in a symbolic link.
 MAX_CHARACTERS = 400

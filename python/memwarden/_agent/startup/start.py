@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..core.protocol import Request
 
-# What the agent serves its present watcher for. Hooks can't be removed, so others may be installed too.
+# The purposes enabled for the current watcher. Hooks can't be removed, so others may still be installed.
 _purposes: set[Purpose] = set()
 _handlers_registered = False
 
@@ -104,7 +104,7 @@ def _after_fork() -> None:
 
 
 def report_end(error: BaseException | None = None) -> None:
-    """The last step, and the error that ended a training or else the process."""
+    """Reports the last step, and the error that ended the training or the process."""
     if not link.directory:
         return
     steps.flush()
