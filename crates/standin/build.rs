@@ -1,4 +1,4 @@
-//! Under the driver's own name, a preloaded stand-in keeps a real driver from being loaded at all.
+//! The stand-in takes the driver's soname, so that preloading it keeps a real driver from being loaded.
 
 fn main() {
     if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {

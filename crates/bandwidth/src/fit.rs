@@ -42,8 +42,8 @@ pub struct Curve {
 }
 
 impl Curve {
-    /// Fits `seconds = latency + bytes / rate` by least squares on the relative error. On the absolute error, the
-    /// largest size's noise alone would set the latency.
+    /// Fits `seconds = latency + bytes / rate` by least squares on the relative error. With the absolute error, the
+    /// noise at the largest size alone would set the latency.
     pub fn fit(route: Route, points: Vec<Point>) -> Option<Self> {
         // Each point asks that latency * a + seconds_per_byte * b = 1.
         let sum = |term: fn(f64, f64) -> f64| -> f64 {

@@ -27,11 +27,11 @@ const MAX_SHARE_OF_LINK: f64 = 1.1;
 const MIN_LINK_BOUND_BYTES: u64 = 4 << 20;
 /// A fit needs two sizes, and they are a factor of four apart.
 const MIN_LARGEST: u64 = 4 * SMALLEST;
-/// A sweep holds up to three buffers on a side, and leaves half of the free memory alone.
+/// A sweep holds up to three buffers on each side of the link, and must leave half of the free memory unused.
 const FREE_BYTES_PER_SIZE: u64 = 6;
-/// Bounded, since each run of a tiny copy costs far more than the copy.
+/// The runs are bounded, since each run of a tiny copy has far more overhead than copying.
 const WARM_UP_RUNS: (usize, usize) = (1, 200);
-/// Enough for quartiles, and no more than a median gains from.
+/// The minimum is enough for quartiles, and more than the maximum would not improve a median.
 const TIMED_RUNS: (usize, usize) = (7, 101);
 
 /// Something that copies.
@@ -63,7 +63,7 @@ pub fn measure<C: Copier>(copier: &mut C, route: Route, bytes: u64, warm_s: f64)
     Ok(Point::of(bytes, copier.time(route, bytes, runs(TIME_PER_POINT_S, TIMED_RUNS))?))
 }
 
-/// One size from cold, in bytes a second.
+/// Measures one size, starting with a warm-up. The result is in bytes a second.
 pub fn rate<C: Copier>(copier: &mut C, route: Route, bytes: u64) -> Result<Option<f64>, C::Error> {
     Ok(measure(copier, route, bytes, WARM_UP_S)?.map(|point| point.bytes_per_s))
 }
@@ -109,7 +109,7 @@ impl Report {
         Self { format: 1, device: Some(device), model, link, degraded: !notes.is_empty(), notes, curves }
     }
 
-    /// Sizes were cut to fit in memory.
+    /// Adds a note if the sizes were reduced to fit in memory.
     pub fn note_cut(&mut self, wanted: u64, largest: u64) {
         if largest <= wanted / 2 {
             self.notes.push(format!("sizes stop at {} to keep within free memory", format_size(largest)));

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub enum Direction {
     HostToDevice,
     DeviceToHost,
-    /// That many bytes each way, at once.
+    /// A copy of the given size in each direction at once.
     Both,
     HostToHost,
 }

@@ -21,7 +21,7 @@ fn declared_limit() -> Option<DeclaredLimit> {
 }
 
 impl DeclaredPool {
-    /// Keeps `known` unless the limit has changed, since it remembers where the job began.
+    /// Keeps `known` unless the limit has changed, since it remembers the memory in use when the job began.
     pub fn refresh(known: Option<Self>) -> Option<Self> {
         let limit = declared_limit()?;
         known.filter(|known| known.limit.bytes() == limit.bytes()).or_else(|| {
@@ -36,7 +36,7 @@ impl DeclaredPool {
         {
             let began = Instant::now();
             self.tree.scan();
-            // The first scan meets every process on the machine, and says nothing of later ones.
+            // The first scan reads every process on the machine, so its time says nothing about later scans.
             let took = if self.scanned.is_some() { began.elapsed() } else { Duration::ZERO };
             (self.usage, self.scanned) = (self.tree.usage(), Some((Instant::now(), took)));
         }

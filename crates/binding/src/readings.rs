@@ -8,7 +8,7 @@ use pyo3::{intern, types::PyDict};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// A process can be moved to another cgroup, and a limit changed.
+/// Limits are read again after this long, since a process can be moved to another cgroup and a limit can change.
 const LIMITS_LAST: Duration = Duration::from_secs(2);
 
 struct OpenHost {
@@ -31,7 +31,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Gpus>()
 }
 
-/// Against the true limit, which may be a declared one.
+/// Reads the host's memory against the true limit, which may be a declared one.
 pub fn read_host(py: Python<'_>) -> Option<Reading> {
     let kernels = read_kernels_pool(py)?;
     #[cfg(target_os = "linux")]

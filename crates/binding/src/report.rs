@@ -11,7 +11,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(render_report, module)?)
 }
 
-/// A name among the default recordings, where a bare `memwarden report` looks.
+/// A path for a new recording in the default directory, where `memwarden report` looks when given no argument.
 #[pyfunction]
 fn new_recording_directory() -> PathBuf {
     recording::default_home().join(recording::new_name("notebook"))

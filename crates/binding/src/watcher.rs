@@ -46,7 +46,7 @@ fn join_watcher(py: Python<'_>, executable: PathBuf, settings: Settings, limit: 
     let Settings { job, command, threshold, out, ray_threshold, warns_of_devices } = settings;
     let (version, directory, root) = (VERSION, Link::directory_for(&job)?, job_root(std::process::id()));
     let launch = Launch { version, directory, root, command, threshold, limit, out, ray_threshold, warns_of_devices };
-    // With the GIL, no other thread changes the environment while it is copied.
+    // The spawn holds the GIL, so that no other thread changes the environment while it is copied.
     let watcher = py.detach(|| client::join(&launch, || Python::attach(|_| client::spawn(&executable))));
     let watcher = watcher.map_err(|error| PyOSError::new_err(format!("{}: {error}", executable.display())))?;
     // Under Yama, only an ancestor may read a process's stacks, unless the process names another.
@@ -55,7 +55,7 @@ fn join_watcher(py: Python<'_>, executable: PathBuf, settings: Settings, limit: 
     Ok(launch.directory.into())
 }
 
-/// For the last process to leave, it returns once the recording is whole. A watcher that has gone is no error.
+/// For the last process to leave, this waits until the recording is complete. It ignores a watcher that has gone.
 #[pyfunction]
 fn leave_watcher(py: Python<'_>, directory: PathBuf, completed: bool) {
     let _ = py.detach(|| client::exchange(&directory, &Control::Leave { pid: std::process::id(), completed }));

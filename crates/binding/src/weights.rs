@@ -124,7 +124,7 @@ impl Stream {
 
     /// The next tensor's name, dtype, shape, elements and memory.
     fn take<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Item<'py>>> {
-        // Giving up the GIL for a tensor that is there already would cost a turn to every other busy thread.
+        // Keep the GIL if the tensor is ready. Taking it back would mean waiting for every other busy thread.
         if !self.stream.wait(Duration::ZERO).map_err(raise)? {
             interruptibly(py, |timeout| self.stream.wait(timeout))?;
         }
@@ -148,7 +148,7 @@ type Span = (usize, u64, String, usize, usize);
 
 #[pyclass(module = "memwarden._native")]
 struct Filler {
-    // First, so that the threads have stopped before the owners of their targets are let go.
+    // This field is dropped first, so that its threads stop before the owners of their targets are released.
     filler: weights::Filler,
     owners: Vec<Py<PyAny>>,
 }

@@ -23,7 +23,7 @@ mod system {
             Self(Ticks::default(), ticks().unwrap_or_default())
         }
 
-        /// The share in use since the last call; after too short a time, over the span before it as well.
+        /// The percentage in use since the last call. If that was too recent, the span before it is included.
         pub fn percent(&mut self) -> Option<f64> {
             let now = ticks()?;
             if now.all >= self.1.all + MIN_TICKS {

@@ -1,5 +1,5 @@
-//! The host pool's highest use between two calls. The kernel's own marks won't do: they count file cache, and
-//! resetting one would disturb whoever else reads it.
+//! The host pool's highest use between two calls. The kernel's high-water marks can't be used: they count file cache,
+//! and resetting one would disturb whoever else reads it.
 
 use crate::Host;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -16,7 +16,7 @@ pub struct Reading {
     pub kernel_bytes: u64,
     pub cache_bytes: u64,
     pub swap_used_bytes: u64,
-    /// Swap that may be used in all, which moves the kill past the limit.
+    /// The total swap that may be used. With swap, the OOM kill comes only beyond the limit.
     pub swap_limit_bytes: u64,
 }
 

@@ -32,10 +32,10 @@ const PINNERS: [&[u8]; 22] = [
 ];
 const REMEMBERED: usize = 61;
 
-/// Addresses of calls, shifted to make room for the answer.
+/// A cache of return addresses, each shifted left by one bit that holds the answer.
 static KNOWN: [AtomicUsize; REMEMBERED] = [const { AtomicUsize::new(0) }; REMEMBERED];
 
-/// `caller` is a return address. The loader would know its library too, but takes a lock that is not safe here.
+/// `caller` is a return address. This reads `/proc/self/maps`, since the loader takes a lock that is not safe here.
 pub fn may_pin(caller: usize) -> bool {
     let known = &KNOWN[caller % REMEMBERED];
     let entry = known.load(Relaxed);

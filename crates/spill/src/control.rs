@@ -1,4 +1,4 @@
-//! The file that the watcher and every process of a job map and share. Nobody waits for anybody, so any of them can
+//! The file that the watcher and every process of a job map and share. No process waits for another, so any of them can
 //! be killed at any time. All zeros is a valid state.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 /// Holds this file's path.
 pub const VARIABLE: &core::ffi::CStr = c"MEMWARDEN_SPILL_CONTROL";
 pub const PATH_BYTES: usize = 4096;
-/// Private. No temporary file is executable, so the watcher can tell these from the job's own.
+/// The mode of spill files. Temporary files are not executable, so the watcher can tell these from the job's own.
 pub const FILE_MODE: u32 = 0o700;
 const MAX_PROCESSES: usize = 2048;
 
@@ -43,7 +43,7 @@ impl Path {
     }
 }
 
-/// One process's figures, which only it writes, but for `copied`.
+/// One process's figures. Only that process writes them, except for `copied`.
 #[repr(C)]
 pub struct Slot {
     /// Zero while the slot is free.
@@ -52,11 +52,11 @@ pub struct Slot {
     pub held: AtomicU64,
     /// Disk space, which is `held` and what is reserved for the next requests.
     pub disk: AtomicU64,
-    /// Ordinary memory that it was given and had yet to touch, when that was, and its anonymous memory then.
+    /// Ordinary memory that it has allocated and not yet touched, when it counted that, and its anonymous memory then.
     pub untouched: AtomicU64,
     pub untouched_at_ms: AtomicU64,
     pub anon_then: AtomicU64,
-    /// Host memory that it has in place of a device's, or is asking for, and that the kernel has not charged to it.
+    /// Host memory that it holds or is requesting for a device, and that the kernel has not charged to it.
     pub uncounted: AtomicU64,
     pub uses_device: AtomicU32,
     /// Some of its spilled memory is frozen, so a write copies a page back to RAM.
@@ -91,24 +91,24 @@ pub struct Control {
     /// For tests: every block spills.
     pub always: AtomicU32,
 
-    /// A cgroup's `memory.stat`, or `/proc/meminfo`. The watcher writes the one that is not in use, and then turns.
+    /// A cgroup's `memory.stat`, or `/proc/meminfo`. The watcher writes the path that is not in use, and then switches.
     usage_files: [Path; 2],
     usage_turn: AtomicU32,
     pub limit_bytes: AtomicU64,
     /// Added to what that file gives: the kernel's own memory, less other programs' under a declared limit.
     pub usage_offset: AtomicI64,
 
-    /// All ordinary memory that was ever granted, and how far that may go until use is read again.
+    /// `granted` is the running total of ordinary memory granted. It may reach `grantable` before use is read again.
     pub granted: AtomicI64,
     pub grantable: AtomicI64,
     pub read_at_ms: AtomicU64,
-    /// The room below the mark at that reading; `i64::MAX` if only a lower bound was worked out.
+    /// The room before spilling starts, at that reading. It is `i64::MAX` if only a lower bound was worked out.
     pub room: AtomicI64,
 
     /// This file, on which the watcher holds a lock.
     pub own_path: Path,
     pub knows_watcher_is_gone: AtomicU32,
-    /// Shared tensors, which belong to no one process. Their makers add to this, and the watcher counts them again.
+    /// Spilled shared tensors, which no one process owns. Processes add to this, and the watcher recounts it.
     pub shared_bytes: AtomicU64,
     /// The most that was held since the watcher last looked.
     pub peak_bytes: AtomicU64,
@@ -120,8 +120,8 @@ pub struct Control {
     slots: [Slot; MAX_PROCESSES],
 }
 
-/// Large blocks spill once less than this is left. It holds the spilled pages that are in use, the job's code, and
-/// whatever can't be spilled.
+/// Large blocks spill once less than this is free. This reserve holds the spilled pages that are in use, the job's
+/// code, and whatever can't be spilled.
 pub fn reserve_bytes(limit_bytes: u64) -> u64 {
     (limit_bytes / 4).min(2 << 30).max(limit_bytes / 10)
 }
@@ -152,7 +152,7 @@ impl Control {
     pub fn release_where(&self, has_gone: impl Fn(u32) -> bool) {
         for slot in self.slots() {
             let pid = slot.pid.load(Acquire);
-            // Of two that find it gone, one frees it. No process has the id that marks it meanwhile.
+            // If two processes find it gone, only one frees it. `u32::MAX`, which is no pid, marks it meanwhile.
             if pid != u32::MAX && has_gone(pid) && slot.pid.compare_exchange(pid, u32::MAX, SeqCst, Relaxed).is_ok() {
                 slot.release();
             }

@@ -1,7 +1,8 @@
 //! Waiting until a forked child has called `exec` or ended, as `vfork` does.
 //!
-//! A lock on one byte of the control file is kept by a mapping alone. The child inherits the mapping, so the lock
-//! lasts exactly as long as its memory. A pipe would close too early, while the child still reads its arguments.
+//! The parent locks one byte of the control file, and only a mapping keeps that lock open. The child inherits the
+//! mapping, so the lock lasts exactly as long as the child's memory. A pipe would close too early, while the child
+//! still reads its arguments.
 
 use crate::job;
 use crate::sys::{self, File};

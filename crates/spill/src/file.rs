@@ -1,7 +1,7 @@
-//! The files behind spilled memory. Each has no name. Only its mappings keep it, so it goes when they do, however the
-//! job ends.
+//! The files behind spilled memory. They have no names and only their mappings keep them, so they are removed however
+//! the job ends.
 //!
-//! A file has all of its space from the start while that takes little of the disk. Later ones are sparse, since the job
+//! A file's space is reserved up front while the files take little of the disk. Later files are sparse, since the job
 //! may never touch them, and may need the space for its own output.
 
 use crate::control::{Control, PATH_BYTES, Refusal};
@@ -19,8 +19,8 @@ pub fn failure(errno: Errno) -> Failure {
     (if matches!(errno, sys::ENOSPC | sys::EDQUOT) { Refusal::DiskFull } else { Refusal::System }, errno)
 }
 
-/// The caller has put `bytes` on an account already, so that of two processes at the maximum neither misses the other.
-/// Also says whether the file is sparse.
+/// Returns a new file, and whether it is sparse. The caller must have counted `bytes` in the control file already, so
+/// that two processes near the maximum see each other's requests.
 pub fn create(control: &Control, bytes: usize, may_be_sparse: bool) -> Result<(File, bool), Failure> {
     job::tell_if_unwatched(control);
     let is_over = || control.disk_bytes() > control.max_bytes.load(Relaxed);

@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32};
 static CONTROL: AtomicPtr<Control> = AtomicPtr::new(null_mut());
 static SLOT: AtomicPtr<Slot> = AtomicPtr::new(null_mut());
 static PID: AtomicU32 = AtomicU32::new(0);
-/// Counts the forks that led to this process. What an earlier generation spilled stays on its account.
+/// Counts the forks that led to this process. What an ancestor spilled is still counted under that ancestor.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static DISK: AtomicI64 = AtomicI64::new(0);
 /// The part of `DISK` that holds nothing of the job's.
@@ -30,7 +30,7 @@ pub fn join() -> Option<()> {
     let address = sys::map(size_of::<Control>(), sys::READ_WRITE, sys::MAP_SHARED, file.0).ok()?;
     PID.store(sys::pid(), Relaxed);
     CONTROL.store(address as *mut Control, Release);
-    // The program that this one replaced has lost its files.
+    // After `exec`, the previous program's spill files are gone, so free its slot.
     control()?.release_where(|holder| holder == pid());
     Some(())
 }
@@ -91,7 +91,7 @@ pub fn note_peak() {
     }
 }
 
-/// Spilling needs no watcher, but is never to be silent. One process of the job says so, once.
+/// Spilling works without a watcher, but must not go unreported. One process prints a warning, once.
 pub fn tell_if_unwatched(control: &Control) {
     // SAFETY: a `Path` always ends in a zero.
     let path = unsafe { CStr::from_ptr(control.own_path.as_ptr()) };

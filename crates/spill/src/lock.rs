@@ -1,4 +1,4 @@
-//! A lock that can be held across a fork, and that never makes its own holder wait.
+//! A lock that can be held across a fork. A thread that already holds it gets `None`, and does not deadlock.
 
 use crate::sys;
 use core::cell::UnsafeCell;
@@ -63,7 +63,7 @@ impl<T> Lock<T> {
         Some(Guard(self))
     }
 
-    /// In a new child, for a lock whose holder may not have come along, and whose value will not be believed.
+    /// Unlocks it in a new child, where the holding thread may not exist. The caller must not trust the value.
     pub fn reset_in_child(&self) {
         self.holder.store(0, Relaxed);
         self.state.store(FREE, Relaxed);

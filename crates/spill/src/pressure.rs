@@ -1,4 +1,5 @@
-//! Whether a request is to spill: it is if the job's use, its untouched blocks, and the request pass the mark.
+//! Whether a request spills. It does if the job's use, its untouched blocks and the request together exceed the limit
+//! less the reserve.
 //!
 //! A reading says how much the whole job may be granted until the next one, so most requests read nothing.
 
@@ -7,7 +8,7 @@ use crate::{job, sys, untouched, usage};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// Memory also grows unasked, by copy-on-write or in other programs, so a reading is good only for this long.
+/// Memory also grows with no request, by copy-on-write or in other programs, so a reading expires after this long.
 const READING_LASTS_MS: u64 = 50;
 /// A reading that found no room is believed for this long.
 const REFUSAL_LASTS_MS: u64 = 10;
@@ -24,16 +25,16 @@ pub enum Request {
     Small,
     /// A block from `malloc`, which will be filled.
     Block,
-    /// A mapping, which may be only a reserve.
+    /// A mapping, which may only reserve address space.
     Mapping,
 }
 
-/// For a process that locks all its memory.
+/// Stops all spilling, for a process that locks all its memory.
 pub fn stop() {
     IS_STOPPED.store(true, Relaxed);
 }
 
-/// If not, the bytes count as granted.
+/// Whether this request spills. If it doesn't, its bytes are counted as granted.
 pub fn should_spill(bytes: usize, request: Request) -> bool {
     let Some(control) = job::control().filter(|_| !IS_STOPPED.load(Relaxed)) else { return false };
     if control.always.load(Relaxed) != 0 {
@@ -69,7 +70,7 @@ fn read(control: &Control, needed: i64, pending: u64, now_ms: u64) -> Option<()>
     let (granted, limit) = (control.granted.load(SeqCst), control.limit_bytes.load(Relaxed));
     let free = ((limit - reserve_bytes(limit)) as i64).saturating_sub(usage::used_bytes(control)?);
     let at_least = free.saturating_sub_unsigned(untouched::own_at_most() + untouched::others(now_ms, false));
-    // Only where the untouched blocks decide are they worth a closer look.
+    // Count the untouched pages exactly only when that could change the answer.
     let (room, known) = if at_least >= needed {
         (at_least, i64::MAX)
     } else {

@@ -101,7 +101,7 @@ extern "C" fn handle(number: c_int, info: &Info, context: usize) {
     }
 }
 
-/// A child of `vfork` resets its handlers, and shares its parent's memory while it does.
+/// False in a child of `vfork`, which resets its handlers while it still shares its parent's memory.
 fn is_ours(number: c_int) -> bool {
     number == SIGBUS && IS_INSTALLED.load(SeqCst) && sys::pid() == job::pid()
 }

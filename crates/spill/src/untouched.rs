@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 /// Smaller blocks are written at once, or come from pages that are in use already.
 pub const MIN_BYTES: usize = 1 << 20;
 const ENTRIES: usize = 1024;
-/// A block that gains no page for this long is a reserve, such as a BLAS library's, and counts no more until it does.
+/// A block that gains no page for this long is only reserved, as a BLAS library's is. It is not counted until it grows.
 pub const IDLE_MS: u64 = 10_000;
 /// Counting a block's pages takes about 1 ms a GiB. It may take a twentieth of the time, and less for an idle one.
 const REST_MS_PER_GIB: u64 = 20;
@@ -25,7 +25,7 @@ struct Entry {
     active_at_ms: AtomicU64,
 }
 
-/// Apart from the rest, since every `free` looks here.
+/// The addresses are kept apart from `TABLE`, since every `free` looks here.
 static STARTS: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
 static TABLE: [Entry; ENTRIES] = [const {
     let (bytes, untouched) = (AtomicUsize::new(0), AtomicUsize::new(0));
@@ -38,7 +38,7 @@ fn index(start: usize) -> usize {
     start.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ENTRIES.ilog2())
 }
 
-/// A mapping that is not `is_wanted` is often only a reserve, so it counts once it is seen to fill.
+/// A mapping that is not `is_wanted` often only reserves address space, so it counts only once it is seen to fill.
 pub fn add(start: usize, bytes: usize, is_wanted: bool) {
     let entry = &TABLE[index(start)];
     let taken_by_more = STARTS[index(start)].load(Relaxed) != 0 && entry.untouched.load(Relaxed) > 4 * bytes;
@@ -69,7 +69,7 @@ fn withdraw(index: usize) {
     STARTS[index].store(0, Relaxed);
 }
 
-/// What a parent has yet to fill is not its child's to fill.
+/// Empties the table in a child, which is not expected to fill its parent's blocks.
 pub fn clear() {
     STARTS.iter().filter(|start| start.load(Relaxed) != 0).for_each(|start| start.store(0, Relaxed));
 }
@@ -120,7 +120,7 @@ fn untouched_bytes(start: usize, bytes: usize) -> Option<usize> {
     Some(pages * page)
 }
 
-/// Lets the job's other processes allow for it.
+/// Tells the job's other processes how much this one has yet to touch.
 pub fn publish(bytes: u64, now_ms: u64) {
     if let Some(slot) = if bytes == 0 { job::claimed_slot() } else { job::slot() } {
         slot.anon_then.store(if bytes == 0 { 0 } else { usage::anon_bytes(job::pid()).unwrap_or(0) }, Relaxed);

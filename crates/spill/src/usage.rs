@@ -1,4 +1,4 @@
-//! What the kernel says is in use. The library reads it itself, so it needs no watcher to be alive or quick.
+//! What the kernel says is in use. The library reads this itself, so it works even if the watcher is slow or gone.
 
 use crate::control::Control;
 use crate::sys::{self, File};

@@ -1,10 +1,10 @@
 //! What each process holds on each card: one file for a card, with its peaks and then a line for each process.
 //!
-//! A machine that overdraws refuses a request only once. PyTorch then frees its cache and asks again, which is where a
-//! real device would raise its OOM error. The card grows by just enough instead, so its peak is what the job needs.
+//! With `overdraws`, the card refuses a request only once. PyTorch then frees its cache and asks again, which is where
+//! a real device would raise its OOM error. The card grows by just enough instead, so its peak is what the job needs.
 //!
-//! What lies outside PyTorch's allocator is estimated. A rehearsal refuses a request as soon as a device at the top of
-//! those estimates would, so that a job which gets through has been tried under the most pressure that it could meet.
+//! Memory outside PyTorch's allocator is estimated. A rehearsal uses the high end of those estimates to decide when to
+//! refuse a request. So a job that passes has been tried under the most pressure that it could meet.
 
 use crate::machine::MACHINE;
 use std::cell::Cell;
@@ -125,8 +125,8 @@ fn take(card: usize, request: Estimate, overdraws: bool) -> bool {
         .is_ok_and(|mut it| (overdraws || it.has_room(request)) && it.change(request, u64::saturating_add).is_ok())
 }
 
-/// For a call that PyTorch's allocator may make. It frees what it can after a refusal, and asks again.
-/// Says whether the card had room.
+/// Charges a request that may come from PyTorch's allocator, which frees its cache after a refusal and asks again.
+/// Returns whether the request was granted.
 pub fn charge(card: usize, request: Estimate) -> bool {
     take(card, request, false) || {
         let is_last_try = WAS_REFUSED.replace(true) || !crate::system::caller().contains("libc10_cuda");
@@ -139,7 +139,7 @@ pub fn end_request() {
     WAS_REFUSED.set(false);
 }
 
-/// For a caller that would not ask again.
+/// Charges a request from a caller that would not ask again after a refusal.
 pub fn charge_once(card: usize, request: Estimate) -> bool {
     take(card, request, MACHINE.overdraws)
 }

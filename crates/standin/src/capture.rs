@@ -37,7 +37,7 @@ pub fn graph() -> Option<usize> {
     captures().last().map(|it| it.graph)
 }
 
-/// For a call that waits for the whole device.
+/// Invalidates every capture, as a call that waits for the whole device does.
 pub fn forbid() -> Result<(), Status> {
     ruin(|_| true)
 }
@@ -46,7 +46,7 @@ pub fn forbid_on(stream: usize) -> Result<(), Status> {
     ruin(|capture| capture.stream == stream)
 }
 
-/// For a call that CUDA holds to be potentially unsafe.
+/// Invalidates the captures that CUDA would, for a call that it considers potentially unsafe.
 pub fn forbid_unless_relaxed() -> Result<(), Status> {
     let is_own = |it: &Capture| it.thread == std::thread::current().id() && it.mode != RELAXED;
     ruin(|it| MODE.get() != RELAXED && (is_own(it) || (it.mode == GLOBAL && MODE.get() == GLOBAL)))

@@ -30,7 +30,7 @@ pub fn fail(status: Status) -> Status {
     status
 }
 
-/// As with the real one, a fork of a process that has started CUDA can't use it.
+/// As with real CUDA, a fork of a process that has started CUDA can't use it.
 fn cards() -> Result<&'static [usize], Status> {
     match STARTED.get_or_init(|| (std::process::id(), machine::visible())) {
         (pid, _) if *pid != std::process::id() => Err(fail(NOT_INITIALIZED)),

@@ -36,7 +36,7 @@ fn cost(part: Part) -> Estimate {
         }
         Part::Kernels => Estimate::exact(later(KERNELS_SHARE)),
         Part::Handles => Estimate::exact(later(HANDLES_SHARE)),
-        // All kernels share one set of stacks, of the size that the most demanding one needs.
+        // All kernels share one set of stacks, sized for the kernel that needs the most.
         Part::Nccl => {
             let threads = (MACHINE.multiprocessors * MACHINE.limits().0) as u64;
             let bytes = NCCL_BYTES_PER_THREAD * threads;

@@ -46,12 +46,12 @@ launch!(cublasLtMatmul cublasGemmEx cublasGemmStridedBatchedEx cublasGemmBatched
     cublasZgemmStridedBatched cublasSdot_v2 cublasDdot_v2 cublasCdotc_v2 cublasCdotu_v2 cublasZdotc_v2 cublasZdotu_v2);
 
 const NOT_SUPPORTED: c_int = 15;
-// The real library would read the stand-in's handle as its own.
+// These are refused, since the real library would take the stand-in's handle for one of its own.
 refuse!(NOT_SUPPORTED; cublasStrsm_v2 cublasDtrsm_v2 cublasCtrsm_v2 cublasZtrsm_v2 cublasStrsmBatched cublasDtrsmBatched
     cublasCtrsmBatched cublasZtrsmBatched cublasSgelsBatched cublasDgelsBatched cublasCgelsBatched cublasZgelsBatched
     cublasSgeqrfBatched cublasDgeqrfBatched cublasCgeqrfBatched cublasZgeqrfBatched cublasSgetrfBatched
     cublasDgetrfBatched cublasCgetrfBatched cublasZgetrfBatched cublasSgetrsBatched cublasDgetrsBatched
     cublasCgetrsBatched cublasZgetrsBatched cublasLtMatmulAlgoCheck cublasLtMatmulAlgoInit
     cublasLtMatmulAlgoConfigGetAttribute cublasLtMatmulAlgoConfigSetAttribute);
-// Each starts a library that has no stand-in, and that would fail without saying why.
+// These are refused, since each starts a library that has no stand-in, and that would fail without saying why.
 refuse!(1; cusparseCreate cusparseLtInit cusolverDnCreate cusolverSpCreate cufftCreate curandCreateGenerator);

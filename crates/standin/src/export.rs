@@ -33,7 +33,7 @@ macro_rules! create {
     };
 }
 
-/// Calls that a job may make, and that the stand-in can't answer truly.
+/// Calls that a job may make, and that the stand-in can't answer correctly.
 macro_rules! refuse {
     ($status:expr; $($name:ident)*) => {
         export! { $(fn $name() { Err($crate::export::refusal(stringify!($name), $status)) })* }
@@ -84,7 +84,7 @@ pub fn handle() -> usize {
 }
 
 pub fn refusal(call: &str, status: Status) -> Status {
-    // cuDNN looks for a device before it plans without one.
+    // A refusal is expected while cuDNN plans, since it first looks for a device.
     if !crate::machine::IS_HIDDEN.get() {
         crate::notes::refuse(call);
     }

@@ -26,7 +26,7 @@ struct Attributes {
 #[repr(C)]
 struct Extent([u32; 3]);
 
-/// The capability of the code that a device runs. Builds have code for few capabilities, and a device takes the
+/// The compute capability of the code that a device runs. A build has code for few capabilities, and a device takes the
 /// nearest one below its own. CUB fails if it is told of one that it was not built for.
 fn compiled_for(capability: c_int) -> c_int {
     match capability {

@@ -1,4 +1,4 @@
-//! The devices that are stood in for, as `MEMWARDEN_STANDIN_*` describes them.
+//! The simulated devices, as `MEMWARDEN_STANDIN_*` describes them.
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -24,9 +24,9 @@ pub struct Machine {
     pub nvlinks: u64,
     /// If this is set, cuDNN is not asked, and has one engine with this workspace.
     pub workspace_bytes: Option<u64>,
-    /// A request that doesn't fit is met all the same: see `accounts`.
+    /// A request that doesn't fit is granted anyway: see `accounts`.
     pub overdraws: bool,
-    /// The job runs under `fit`. Its ranks then stand alone, and NCCL takes the others to be just like each.
+    /// The job runs under `fit`. Each rank then runs alone, and NCCL assumes that the other ranks behave as it does.
     pub is_rehearsal: bool,
     /// In a container, the driver knows a process by another id than its own.
     pub pid_offset: u32,
@@ -74,7 +74,7 @@ impl Machine {
 }
 
 thread_local! {
-    /// The real cuDNN is planning in this thread, and is to find no device.
+    /// True while the real cuDNN is planning in this thread, when it must find no device.
     pub static IS_HIDDEN: Cell<bool> = const { Cell::new(false) };
 }
 

@@ -45,7 +45,7 @@ pub fn unmap(address: usize) -> Result<(usize, Kind), Status> {
     Ok((bytes, kind))
 }
 
-/// `charge` is one of the accounts' two ways.
+/// `charge` is `accounts::charge` or `accounts::charge_once`.
 pub fn allocate(bytes: usize, charge: fn(usize, Estimate) -> bool) -> Result<usize, Status> {
     let (card, request) = (context::current()?, Estimate::exact(bytes as u64));
     charge(card, request).then_some(()).ok_or_else(|| fail(OUT_OF_MEMORY))?;
@@ -69,7 +69,8 @@ fn kind_at(address: usize) -> Option<Kind> {
     block_at(address).map(|it| it.2)
 }
 
-/// In a rehearsal the agent writes what values there are, and larger copies would only take the host's memory.
+/// Whether a copy of this size is really made. The limit is lower in a rehearsal, where the agent writes the known
+/// values, and larger copies would only take host memory.
 fn is_done(bytes: usize) -> bool {
     (1..=if rehearsal::is_on() { PAGE_BYTES } else { MAX_COPY_BYTES }).contains(&bytes)
 }

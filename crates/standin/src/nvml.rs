@@ -97,7 +97,7 @@ export!(
         const PEERS_NOT_SUPPORTED: c_int = 5;
         put(out, if MACHINE.nvlinks > 0 { 0 } else { PEERS_NOT_SUPPORTED })
     }
-    /// The device is idle. Loggers read these.
+    /// Loggers read the power and the temperature, so these report an idle device.
     fn nvmlDeviceGetPowerUsage(_: usize, out: Out<u32>) {
         put(out, 0)
     }

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard};
 
-/// Attributes of a pool: the highest figures of its reserved and used bytes. Each follows its present figure.
+/// The attributes for a pool's peak reserved and peak used bytes. Each is numbered just after the current figure's.
 const PEAKS: [c_int; 2] = [6, 8];
-/// Those before this one are flags.
+/// Attributes with lower numbers are flags, and not sizes.
 const FIRST_SIZE: c_int = 4;
 
 /// Each device's use, and its peak.

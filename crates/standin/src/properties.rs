@@ -56,7 +56,7 @@ fn describe(out: *mut u8, device: c_int, version: usize) -> Result<(), Status> {
     Ok(())
 }
 
-/// Clocks are divided by, so they can't be zero. Any attribute that is not known is a feature that the device lacks.
+/// Clock rates are not zero, since callers divide by them. An unknown attribute reads as a feature that is absent.
 pub fn value_of(number: c_int, card: usize) -> c_int {
     const CLOCKS: [c_int; 2] = [13, 36];
     const VIRTUAL_MEMORY: c_int = 102;

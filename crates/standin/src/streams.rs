@@ -4,7 +4,7 @@ use crate::export::{Out, handle, put};
 use crate::{capture, context};
 use std::ffi::{c_int, c_void};
 
-/// Autotuners divide by a kernel's time.
+/// This is not zero, since autotuners divide by a kernel's time.
 const ELAPSED_MS: f32 = 1.0;
 
 export!(

@@ -41,7 +41,7 @@ export!(
         HANDLES.lock().map_err(|_| INVALID_VALUE)?.insert(handle, (card, bytes));
         put(out, handle)
     }
-    /// It follows the last of a request's many pieces.
+    /// PyTorch calls this after it has mapped the last piece of a request.
     fn cuMemSetAccess() {
         accounts::end_request();
         Ok(())

@@ -1,8 +1,8 @@
 //! What `fit` preloads so that imports stay quick. Importing PyTorch and transformers looks at some 40,000 paths, and
 //! each stop for the tracer takes about 0.1 ms.
 //!
-//! A read of a path with no changed name in it needs no redirecting, so it is marked for the filter to let through.
-//! A symbolic link could hide a changed name, so that is done only for Python's libraries, and for `lstat`.
+//! A read of a path with no changed name in it needs no redirecting, so it is marked for the filter to let through. A
+//! symbolic link could hide a changed name, so only `lstat` and paths in Python's libraries are marked.
 
 #![no_std]
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]

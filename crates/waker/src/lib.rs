@@ -1,4 +1,4 @@
-//! Lets the watcher be heard by a Python process that takes no steps, without interrupting any of the job's threads.
+//! Lets the watcher reach a Python process that takes no steps, without interrupting any of the job's threads.
 //!
 //! It has no dependencies. Every symbol comes from the interpreter that loads it, or from that one's libc.
 

@@ -6,7 +6,8 @@ use core::ffi::{CStr, c_int, c_void};
 use core::ptr::{null, null_mut};
 use core::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 
-/// If `fork` raises, its caller may never run again. This many looks outlast any `register_at_fork` function.
+/// If `fork` raises, its caller may never run again, so the wait is bounded. This many checks outlast any
+/// `register_at_fork` function.
 const MAX_RESTART_LOOKS: u32 = 200_000;
 
 /// The frame that called `fork`. It is compared, and never read.
@@ -78,8 +79,8 @@ extern "C" fn pause(_: Object, _: Object) -> Object {
     boolean(true)
 }
 
-/// Starts the thread once `fork` has returned. Any sooner, Python would warn of a fork in a process with threads,
-/// and a `preexec_fn` would not be alone.
+/// Starts the thread once `fork` has returned. If it started sooner, Python would warn of a fork in a process with
+/// threads, and a `preexec_fn` would run beside it.
 extern "C" fn resume_after_fork(_: Object, _: Object) -> Object {
     if thread::is_running() || ON_WAKE.load(SeqCst).is_null() {
         return boolean(false);

@@ -11,7 +11,7 @@ const FUTEXES: usize = 1024;
 const STACK_BYTES: usize = 1 << 20;
 /// The watcher wakes a process twenty times a second, so after this many its main thread is blocked, not just busy.
 const WAKES_UNTIL_BLOCKED: u32 = 10;
-/// A stop looks this often. It waits about ten seconds for a census, and a tenth for the kernel to end the thread.
+/// `stop` polls this often. It waits about 10 s for a census, and about 0.1 s for the kernel to end the thread.
 const STOP_POLL_US: u32 = 20;
 const MAX_STOP_POLLS: u32 = 130_000;
 const MAX_EXIT_POLLS: u32 = 1300;
@@ -19,7 +19,7 @@ const PR_SET_NAME: c_int = 15;
 
 /// Called by the main thread, between two of its bytecodes.
 pub static ON_WAKE: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
-/// Called by this thread, when the main one does not come to that.
+/// Called by this thread, if the main thread is blocked and doesn't call `ON_WAKE`.
 pub static ON_BLOCKED: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
 
 static FILE: AtomicPtr<u32> = AtomicPtr::new(null_mut());

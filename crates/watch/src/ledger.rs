@@ -1,4 +1,4 @@
-//! The one way that facts go: to the recording, the judge, and whoever is listening.
+//! The one path for all facts: to the recording, the judge and the observers.
 
 use crate::recording::Recorder;
 use memwarden_judge::{Event, Fact, Judge, Summary};

@@ -8,8 +8,8 @@ use std::ops::{ControlFlow, Range};
 use std::time::{Duration, Instant};
 use tree_sitter::{Node, ParseOptions, ParseState, Parser, Tree};
 
-/// A syntax tree takes about 400 bytes for each, out of a memory limit that the job has nearly used up.
-/// This allows about 10,000 lines of ordinary code.
+/// A syntax tree takes about 400 bytes for each punctuation mark, out of a memory limit that the job has nearly used
+/// up. This allows about 10,000 lines of ordinary code.
 const MAX_PUNCTUATION: usize = 50_000;
 /// Real code takes milliseconds, but recovering from errors in other text can take quadratic time.
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -64,7 +64,7 @@ impl Save {
         if std::fs::remove_file(self.directory.join(MANIFEST)).is_ok() {
             let _ = std::fs::remove_dir_all(&self.directory);
             let _ = self.directory.parent().map(std::fs::remove_dir);
-            // One made beside a trainer's output, if that leaves it empty.
+            // Also remove a directory that was made beside a trainer's output, if it is now empty.
             let beside = self.directory.ancestors().nth(2).filter(|it| it.to_string_lossy().ends_with(".memwarden"));
             let _ = beside.map(std::fs::remove_dir);
         }
@@ -78,8 +78,8 @@ pub fn seeds(directory: &Path) -> impl Iterator<Item = String> + use<> {
     files.filter(is_seeds).collect::<BTreeSet<_>>().into_iter().filter_map(|path| std::fs::read_to_string(path).ok())
 }
 
-/// Resuming unpickles a save, so another user must not be able to plant one. Some network disks give every file one
-/// owner, so what a new file there gets counts as ours too.
+/// Resuming unpickles a save, so another user must not be able to plant one. Some network file systems give every file
+/// the same owner, so the owner of a new file there is trusted too.
 #[cfg(target_os = "linux")]
 fn is_ours(directory: &Path, home: &Path) -> bool {
     use std::os::unix::fs::MetadataExt;

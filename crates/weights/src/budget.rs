@@ -1,4 +1,4 @@
-//! How much the loader may hold, and how little it can do with.
+//! How much the loader may hold, and the least that it needs.
 
 use memwarden_judge::common::size::format_size;
 
@@ -8,7 +8,7 @@ use crate::error::{Error, Result, quoted};
 
 /// The smallest buffer through which a tensor is converted.
 pub(crate) const MIN_SCRATCH: u64 = 4 << 10;
-/// Of the free memory; the rest is left for what the job allocates meanwhile.
+/// The default budget, as a percentage of free memory. The rest is left for what the job allocates meanwhile.
 const DEFAULT_PERCENT: u128 = 80;
 
 /// Where launchers put the number of ranks on this node. Slurm's may read `4(x2),3`.

@@ -13,7 +13,7 @@ pub struct Conversion {
     pub to: Option<Dtype>,
 }
 
-/// Whether the readers can turn one type into the other. Packed types have no value of their own to an element.
+/// Whether the readers can convert one type to the other. Packed types, with under a byte to an element, can't be.
 pub fn converts(from: Dtype, to: Dtype) -> bool {
     let wide = |dtype| matches!(dtype, F64 | F32 | F16 | BF16);
     wide(to) && (wide(from) || matches!(from, F8_E4M3 | F8_E5M2 | F8_E4M3FNUZ | F8_E5M2FNUZ | F8_E8M0))
@@ -75,7 +75,7 @@ fn narrow(source: &[f32], to: Dtype, target: &mut [u8]) {
     }
 }
 
-/// `half` does this with branches, one value at a time. Without them, the compiler uses vectors.
+/// `half` converts with branches, one value at a time. This has none, so the compiler can vectorize it.
 #[inline(always)]
 fn to_bf16(source: &[f32], target: &mut [u16]) {
     each(source, target, |value| {
@@ -91,7 +91,7 @@ fn to_bf16_avx2(source: &[f32], target: &mut [u16]) {
     to_bf16(source, target);
 }
 
-/// Keeps the fact that it was inexact in the last bit, so that a second rounding gives what a single one would.
+/// Rounds to odd: the last bit records an inexact result, so that a second rounding gives what a single one would.
 fn round_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     if f64::from(nearest) == value || !nearest.is_finite() {

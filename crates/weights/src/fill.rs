@@ -69,7 +69,7 @@ impl Filler {
     /// # Safety
     /// Each target must stay valid, and be used by nothing else, until `wait` says that it is done or `self` is closed.
     pub unsafe fn start(&mut self, parts: impl IntoIterator<Item = Part>) -> Result<Ticket> {
-        // Before any page is touched, so that none is wasted.
+        // Trim the arena before any page is touched, so that its unused end takes no memory.
         self.arena.trim();
         let mut ticket = 0;
         for Part { tensor, first_element, dtype, target } in parts {

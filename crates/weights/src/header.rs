@@ -96,7 +96,7 @@ impl Header {
     }
 }
 
-/// Frameworks work out strides even for an empty tensor, so a zero doesn't excuse the other dimensions.
+/// A tensor's size in bits. Frameworks compute strides even for an empty tensor, so those must not overflow either.
 fn bits(shape: &[u64], dtype: Dtype) -> Option<u64> {
     let bits = shape.iter().try_fold(dtype.bitsize() as u64, |bits, &length| bits.checked_mul(length.max(1)))?;
     Some(if shape.contains(&0) { 0 } else { bits })

@@ -150,7 +150,7 @@ fn from_index(path: &Path) -> Result<Located> {
         let relative = inside(&name).ok_or_else(|| {
             refuse(format!("the shard name {} is not a path inside the index's directory", quoted(&name)))
         })?;
-        // Beside the index as it was named: in the Hugging Face cache, the index itself is a link to elsewhere.
+        // Don't resolve the index's path first. In the Hugging Face cache, the index is a link to another directory.
         let file = path.with_file_name(relative);
         if file.symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound) {
             let index = quoted(&path.file_name().unwrap_or_default().to_string_lossy());

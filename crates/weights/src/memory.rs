@@ -1,7 +1,7 @@
 //! The memory under a tensor.
 //!
-//! Getting fresh pages from the kernel costs more than reading a cached file into them. So large tensors get pages
-//! of their own, which are huge where they can be, are handed on to a later tensor, and go straight back to the system.
+//! Getting fresh pages from the kernel costs more than reading a cached file into them. So large tensors get their own
+//! mappings, in huge pages where possible. Those are reused for a later tensor, or returned straight to the system.
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
@@ -19,7 +19,7 @@ const ALIGNMENT: usize = 64;
 const MAX_MAPPINGS: usize = 30_000;
 /// Address space only, until it is used.
 const ARENA_BYTES: usize = 256 << 20;
-/// From here on, the partly used huge page that packing holds is at most a sixteenth.
+/// From this size on, the partly used huge page that packing holds is at most a sixteenth of the total.
 const MIN_PACKED_BYTES: u64 = 16 * HUGE_PAGE as u64;
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
@@ -35,8 +35,8 @@ unsafe impl Send for Memory {}
 // SAFETY: as above.
 unsafe impl Sync for Memory {}
 
-/// Hands out memory. When packing, it lays tensors end to end, so that those of any size are in huge pages, and holds
-/// the unused part of the last such page.
+/// Hands out memory. When packing, it lays tensors end to end, so that small ones are in huge pages too. It then holds
+/// the unused part of the last huge page.
 #[derive(Default)]
 pub(crate) struct Arena {
     packing: bool,
@@ -44,7 +44,7 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    /// Packs if the last huge page is little beside `spare_bytes`.
+    /// Packs only if one huge page is small compared with `spare_bytes`.
     pub fn new(spare_bytes: u64) -> Self {
         Self { packing: Mapping::DIVISIBLE && spare_bytes >= MIN_PACKED_BYTES, rest: None }
     }
@@ -108,7 +108,7 @@ impl Drop for Memory {
 /// Where a dropped block leaves its memory, if the stream may still reuse it.
 pub(crate) type ReturnSlot = OnceLock<Memory>;
 
-/// Memory that belongs to its holder alone until it is dropped, whatever becomes of the stream that made it.
+/// Memory that its holder owns until it is dropped, even if the stream that made it is gone.
 pub struct Block {
     memory: Option<Memory>,
     return_slot: Weak<ReturnSlot>,
@@ -133,7 +133,7 @@ impl Drop for Block {
     }
 }
 
-/// Readies `target` for being overwritten, which is cheaper than a trap for every small page on the way.
+/// Faults in `target` before it is overwritten, which is cheaper than a page fault for every small page.
 pub(crate) fn fault_in(target: &mut [u8]) {
     let (head, rest) = target.split_at_mut(target.as_ptr().align_offset(HUGE_PAGE).min(target.len()));
     let chunks = [head].into_iter().chain(rest.chunks_mut(HUGE_PAGE));

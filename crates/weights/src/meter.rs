@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-/// Nothing gains more than a few huge pages in this time.
+/// The process can gain only a few huge pages in this time.
 const PERIOD: Duration = Duration::from_millis(1);
 
 /// Samples anonymous memory on a thread of its own, because peaks come and go inside the consumer's code.

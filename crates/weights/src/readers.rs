@@ -219,7 +219,7 @@ impl Readers {
     /// Once this returns, nothing more is written.
     pub fn stop(&mut self) {
         if self.check_process().is_err() {
-            // The threads stayed with the parent, perhaps holding the lock, and so did the terminal's line.
+            // In a fork the threads don't exist, and one may have held the lock. The progress bar is the parent's too.
             std::mem::forget((std::mem::take(&mut self.threads), std::mem::take(&mut self.progress)));
             return;
         }

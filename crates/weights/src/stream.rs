@@ -1,8 +1,8 @@
 //! Tensors one after another, read ahead of their consumer as far as the budget permits.
 //!
-//! Permits are given out only here, on the consumer's thread and in the order of the tensors, so no reader ever waits
-//! for one. A tensor that was handed over stays counted for two turns, because a `for` loop still holds one tensor
-//! while it asks for the next. After that, or as soon as the next can't be read otherwise, it is the consumer's own.
+//! Memory is granted only here, on the consumer's thread and in the order of the tensors, so no reader ever waits for
+//! it. A tensor stays counted for two iterations after it is handed over, because a `for` loop still holds one tensor
+//! while it asks for the next. After that it is the consumer's own, or sooner if the next would not fit otherwise.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -73,9 +73,9 @@ impl Stream {
             if conversion.changes(&checkpoint) { MIN_SCRATCH + (budget.bytes - least) / SCRATCH_DIVISOR } else { 0 };
         let total_bytes: u64 = checkpoint.tensors().map(|tensor| tensor.bytes).sum();
         let readers = Readers::new(Arc::clone(&checkpoint), scratch, total_bytes);
-        // A stage's result, and the one before it that the loop still holds.
+        // Leave room for a stage's result, and for the previous result, which the loop still holds.
         let copies = if stages { least.saturating_mul(2) } else { 0 };
-        // The count of a checkpoint that fills few huge pages is kept exact.
+        // A checkpoint that fills only a few huge pages is not packed, so that its count stays exact.
         let arena = Arena::new(total_bytes.min(budget.bytes - least));
         let held = readers.scratch_bytes() + arena.overhead();
         let room = budget.bytes.saturating_sub(copies).saturating_sub(checkpoint.table_bytes());
@@ -104,7 +104,7 @@ impl Stream {
     /// Starts the reads that there is room for, and says whether the next tensor (or the end) came within `timeout`.
     pub fn wait(&mut self, timeout: Duration) -> Result<bool> {
         self.take_back();
-        // In runs, so that small tensors can share a job.
+        // Admit tensors in batches, so that small ones can share a job.
         if self.ahead.len() <= AHEAD_TENSORS / 2 {
             while self.admit()? {}
             // With plenty under way, the last job can wait for the tensors that will share its huge pages.
@@ -195,7 +195,8 @@ impl Stream {
         self.ahead_bytes += bytes;
 
         let target = std::ptr::slice_from_raw_parts_mut(memory.start.as_ptr(), memory.len);
-        // In the queue before any reader hears of it, and never ready if adding it fails halfway.
+        // Queue the memory before any reader uses it. `Ticket::MAX` keeps it from being ready if adding it fails
+        // halfway.
         let at = self.ahead.len();
         self.ahead.push_back((memory, Ticket::MAX));
         let tensor = self.checkpoint.tensor(self.admitted);

@@ -16,7 +16,8 @@ struct Gpu {
     /// One directory for each compute process.
     processes: PathBuf,
     id: u64,
-    /// For an APU whose allocations go to GTT, the host memory that it may map, and not to its small carve-out.
+    /// The size of GTT, the host memory that the GPU may map. It is set for an APU that allocates from there, and not
+    /// from its small carve-out.
     gtt_bytes: Option<u64>,
 }
 

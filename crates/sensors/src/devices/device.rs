@@ -63,7 +63,7 @@ impl Device {
         self.driver.link()
     }
 
-    /// PyTorch gives identifiers without their prefix, and AMD's with each character spelt as a byte.
+    /// PyTorch gives identifiers without their prefix. For AMD, it also gives each character as its code in hex.
     pub(super) fn has_uuid(&self, uuid: &str) -> bool {
         let spelt = |bare: &str| bare.bytes().map(|byte| format!("{byte:02x}")).collect::<String>();
         self.uuid.get(4..).is_some_and(|bare| self.uuid == uuid || bare == uuid || spelt(bare) == uuid.replace('-', ""))

@@ -40,8 +40,8 @@ impl Devices {
         Self { visible, all: boards.into_iter().flat_map(usable).collect(), problems }
     }
 
-    /// The device that a framework numbers `index`. Its identifier wins over the environment, because CUDA
-    /// puts the fastest of unlike devices first and the driver goes by bus order.
+    /// The device that a framework numbers `index`. The UUID is trusted over the index, because CUDA puts the fastest
+    /// of different devices first, while the driver uses bus order.
     pub fn find(&self, index: usize, uuid: &str) -> Option<&Device> {
         self.all.iter().find(|device| device.has_uuid(uuid)).or_else(|| self.visible.get(index))
     }

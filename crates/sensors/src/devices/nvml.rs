@@ -1,6 +1,6 @@
 //! NVIDIA's management library, loaded at run time.
 //!
-//! The bindings are used bare: the safe wrapper has no way back to older drivers' functions, and shuts the library
+//! This uses the raw bindings. The safe wrapper can't fall back to older drivers' functions. It also shuts the library
 //! down when dropped, which must not happen in a forked child or under a job that also uses it.
 
 use super::device::{Board, Device, DeviceError, Driver};
@@ -24,7 +24,7 @@ const MAX_TENANTS: usize = 4096;
 /// A process's entry is three 64-bit words, but four in early R535 drivers, under the same function's name.
 const ENTRY_WORDS: usize = 3;
 const WIDE_ENTRY_WORDS: usize = 4;
-/// No id or size, and not NVML's own "not available".
+/// Marks the words that the driver has not written. It is no real pid or size, nor NVML's "not available".
 const UNWRITTEN: u64 = u64::MAX - 1;
 
 /// Calls a function that this driver may lack, and turns its status into a `Result`.

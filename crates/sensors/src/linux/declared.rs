@@ -38,8 +38,8 @@ impl DeclaredLimit {
         reading
     }
 
-    /// Adding up resident sizes counts shared pages many times. So the processes give a least and a most, and
-    /// the growth of the kernel's pool decides between them.
+    /// The job's own use. Adding up resident sizes counts shared pages many times, so the processes give only a lower
+    /// and an upper bound. The growth of the kernel's pool picks a value between them.
     pub fn job_reading(&mut self, kernels: &Reading, job: &TreeUsage) -> Reading {
         self.baseline.take_if(|baseline| baseline.limit_source != kernels.limit_source);
         let before_job = || Reading { used_bytes: kernels.used_bytes.saturating_sub(job.own), ..kernels.clone() };

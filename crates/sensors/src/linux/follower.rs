@@ -2,7 +2,7 @@
 
 use super::host::Host;
 
-/// It mostly does so as it starts, so each look comes when the job is this many times older.
+/// A job mostly moves as it starts, so each check comes when the job is this many times older.
 const BACKOFF: f64 = 1.3;
 
 #[derive(Default)]

@@ -57,7 +57,7 @@ impl Host {
         Ok(Self { root, membership: cgroup_table, machine, cgroups, tightest: None, problems, opened })
     }
 
-    /// The same limits, through files of its own.
+    /// Opens the same limits again, with separate file descriptors.
     pub fn reopen(&self) -> Result<Self> {
         Self::with_membership(&self.root, self.membership.clone())
     }
@@ -75,7 +75,7 @@ impl Host {
         &self.problems
     }
 
-    /// Reads the level with the least headroom, each level's limit weighed against that level's own use.
+    /// Reads the level with the least headroom. Each level's limit is compared with that level's own use.
     pub fn read(&mut self) -> Result<Reading> {
         if self.opened.elapsed() > LIMITS_TTL {
             let tightest = self.tightest;

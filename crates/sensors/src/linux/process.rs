@@ -98,7 +98,7 @@ impl Process {
         limits.split_once("Max address space")?.1.split_whitespace().next()?.parse().ok()
     }
 
-    /// `None` also where the kernel does not say, as under gVisor.
+    /// Whether it has a handler for `signal`. `None` also if the kernel does not say, as under gVisor.
     pub fn catches(self, signal: i32) -> Option<bool> {
         let mask = || u64::from_str_radix(&self.status_field("SigCgt")?, 16).ok();
         mask().map(|mask| mask >> (signal - 1) & 1 == 1)
@@ -114,7 +114,7 @@ impl Process {
         status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
     }
 
-    /// Anonymous and mapped shared bytes are not told apart in `statm`, so this gives the anonymous ones.
+    /// Reads anonymous bytes from `statm`, which counts mapped files and shared memory together, apart from those.
     pub fn anon_bytes(statm: &File) -> Option<u64> {
         let mut buffer = [0; 128];
         let length = statm.read_at(&mut buffer, 0).ok()?;

@@ -23,7 +23,7 @@ pub struct Member {
     pub unseen_peak: u64,
     /// How much it grew between the last two scans.
     pub gained: u64,
-    /// What it has asked for since it last stood still, and has yet to write to.
+    /// Memory that it has mapped since it last stopped growing, and has not yet written.
     pub unfilled: u64,
     /// What it keeps on disk under `--spill`, at this scan and at the one before.
     pub spilled: u64,
@@ -55,7 +55,7 @@ impl Member {
             && let Some(memory) = Process(pid).memory()
         {
             if memory.resident_high_water > self.memory.resident_high_water {
-                // The mark also counts mapped files, which take few faults: trust only what faults account for.
+                // The high-water mark includes mapped files, which take few faults. Count only what faults explain.
                 let proven = (self.memory.anon + faults * page_bytes()).saturating_sub(memory.anon);
                 let now = memory.anon + memory.shared + memory.file.max(self.memory.file);
                 self.unseen_peak = memory.resident_high_water.saturating_sub(now).min(proven);
@@ -63,7 +63,7 @@ impl Member {
             self.gained = memory.anon.saturating_sub(self.memory.anon);
             // Each new thread's stack is writable too, and is never filled.
             if self.gained > 0 && stat.threads <= self.stat.threads {
-                // Growth that new requests cover is filling no older one, such as the 1 GiB that mimalloc reserves.
+                // If new mappings explain the growth, older ones, such as mimalloc's 1 GiB reserve, are not filling.
                 let is_covered = memory.writable >= self.memory.writable + self.gained / 2;
                 let older = if is_covered { 0 } else { unfilled };
                 self.unfilled = (older + memory.writable).saturating_sub(self.memory.writable + self.gained);
@@ -96,7 +96,7 @@ pub struct TreeUsage {
 }
 
 pub struct Tree {
-    /// Their descendants are members, and so are they unless excluded.
+    /// The descendants of these are members. So are the roots themselves, unless they are excluded.
     roots: BTreeSet<u32>,
     excluded: HashSet<u32>,
     max_open_files: usize,
@@ -134,7 +134,7 @@ impl Tree {
         tree
     }
 
-    /// For use inside a job, whose descriptors are its own.
+    /// Keeps no file open. It is for use inside a job, which may close any descriptor.
     pub fn without_open_files(self) -> Self {
         Self { max_open_files: 0, loadavg: None, ..self }
     }
@@ -231,7 +231,7 @@ impl Tree {
             }
             joined.into_iter().for_each(|(pid, stat)| self.admit(pid, stat));
         }
-        // One whose parent has just died is about to be adopted, perhaps by a root: ask again later.
+        // A process whose parent has just died may be adopted by a root, so it is checked again later.
         let settled =
             |stat: &Stat| stat.parent == 0 || self.strangers.contains(&stat.parent) || new.contains_key(&stat.parent);
         let strangers: Vec<u32> = new.iter().filter(|(_, stat)| settled(stat)).map(|(&pid, _)| pid).collect();

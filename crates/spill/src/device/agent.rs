@@ -1,8 +1,8 @@
 //! Calling the Python agent from inside PyTorch's allocator.
 //!
 //! The caller holds the allocator's lock, which a thread that has the GIL may be waiting for. So the agent runs on a
-//! thread of its own, and is waited for only so long. Python's collector is off meanwhile, since freeing a tensor would
-//! wait for that lock.
+//! thread of its own, and is waited for with a timeout. Python's collector is off meanwhile, since freeing a tensor
+//! would wait for that lock.
 
 use super::imports::Library;
 use crate::sys::{self, BlockedSignals};
@@ -15,7 +15,7 @@ pub type Callback = extern "C" fn(usize) -> usize;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Activity {
     Other = 0,
-    /// Its own code waits for an OOM error, as a search for the batch size does.
+    /// The job's code would catch an OOM error here, as a search for the batch size does.
     HandlingErrors = 1,
     OptimizerStep = 2,
 }
@@ -76,7 +76,7 @@ fn call(start: Callback, argument: usize, timeout_s: i64) -> Option<usize> {
     Some(result)
 }
 
-/// A compiled step allocates with the GIL held.
+/// The agent can't run if this thread holds the GIL, as it does in a compiled step.
 fn can_answer() -> bool {
     c::PyGILState_Check() == 0
 }

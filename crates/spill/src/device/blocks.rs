@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicU64, AtomicUsize};
 pub const MAX_DEVICES: usize = 64;
 /// Most of PyTorch's segments have 20 MiB or more.
 const MAX_BLOCKS: usize = 1 << 14;
-/// A high is new when it passes the last by one part in this many.
+/// A peak counts as new when it exceeds the last by one part in this many.
 const NEW_HIGH_PARTS: u64 = 100;
 
 #[derive(Clone, Copy)]

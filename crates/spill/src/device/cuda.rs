@@ -56,7 +56,7 @@ pub fn free_bytes() -> Option<usize> {
     (cudaMemGetInfo(&mut free, &mut 0) == 0).then_some(free)
 }
 
-/// Only after `pin`.
+/// The current context. Call it only after `pin`, which finds the driver's functions.
 pub fn context() -> usize {
     let mut context = 0;
     driver::cuCtxGetCurrent(&mut context);
@@ -77,8 +77,8 @@ pub fn pin(bytes: usize) -> Result<usize, (Refusal, Errno)> {
     }
 }
 
-/// PyTorch frees blocks that queued kernels still use, since `cudaFree` waits for them. Switching by context, and not
-/// by device, opens none on the device that was current.
+/// Waits for the device first: PyTorch frees blocks that queued kernels still use, and relies on `cudaFree` to wait. It
+/// switches by context, since switching by device could open a context on the previous device.
 pub fn unpin(address: usize, owner: usize) -> Status {
     let current = context();
     driver::cuCtxSetCurrent(owner);

@@ -1,4 +1,4 @@
-//! Pinned memory can't be written out, so it must fit below the mark from which the host itself spills.
+//! Pinned memory can't be written to disk, so it must fit below the level at which host memory starts to spill.
 
 use crate::control::{Control, Refusal, reserve_bytes};
 use crate::sys::Errno;
@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 type Refused = (Refusal, Errno);
 
-/// Negative when requests under way overdraw it.
+/// The room left for pinned memory. It is negative if the requests in progress exceed it.
 fn room(control: &Control, used: i64) -> i64 {
     let limit = control.limit_bytes.load(Relaxed);
     let uncounted: u64 = control.slots().map(|slot| slot.uncounted.load(SeqCst)).sum();
@@ -27,12 +27,12 @@ pub fn share() -> u64 {
     job::control().and_then(of).unwrap_or(0)
 }
 
-/// Gives the address that `pin` gives, and the bytes that stay on this library's account. Not every driver has the
-/// kernel charge its pages to the job.
+/// Calls `pin` if there is room. Returns the address, and the bytes that this library must count itself, since not
+/// every driver has the kernel charge its pages to the job.
 pub fn within_limit(bytes: u64, pin: impl FnOnce() -> Result<usize, Refused>) -> Result<(usize, u64), Refused> {
     const FULL: Refused = (Refusal::HostFull, 0);
     let (control, slot) = job::control().zip(job::slot()).ok_or(FULL)?;
-    // It is entered first, so that ranks that ask together can't all be given the same room.
+    // Record the request first, so that ranks that ask together can't all be given the same room.
     slot.uncounted.fetch_add(bytes, SeqCst);
     job::release_the_dead(control);
     let before = usage::used_bytes(control).filter(|used| room(control, *used) >= 0).ok_or(FULL);

@@ -43,7 +43,7 @@ struct Symbol {
 pub struct Library(&'static LinkMap);
 
 impl Library {
-    /// It then stays loaded.
+    /// Finds a library that is already loaded, and keeps it loaded.
     pub fn loaded(name: &CStr) -> Option<Self> {
         // SAFETY: the name ends in a zero, and nothing new is loaded.
         unsafe { dlopen(name.as_ptr(), IF_LOADED) }.map(Self)

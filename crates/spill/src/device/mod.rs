@@ -1,5 +1,5 @@
-//! Device to host. A block that PyTorch can't have from the device, though it has freed its cache, is served from
-//! pinned host memory that the device reads and writes over its link.
+//! Spilling from a device to the host. If PyTorch can't get a block from the device even after freeing its cache, the
+//! block comes from pinned host memory, which the device reads and writes over its link.
 //!
 //! Only the calls of PyTorch's own allocator are redirected, and only once the agent asks for it. So no CUDA name is
 //! exported, and no other library or program sees a difference.
@@ -20,15 +20,15 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use cuda::{OUT_OF_MEMORY, Status};
 
-/// This much of a device is kept for what can't spill: cuBLAS's handles, and kernels as they load. It is kept while the
-/// device overflows, and throughout the first step, in which those are made and may follow the first overflow.
+/// This much of a device is kept free for what can't spill: cuBLAS's handles, and kernels as they load. It is kept
+/// while the device overflows. It is also kept throughout the first step, when those may load after an overflow.
 const HEADROOM_BYTES: usize = 256 << 20;
-/// Giving memory back, and pinning it again if the peak recurs, may take one part in this many of the time.
+/// Releasing spilled blocks, and pinning them again at the next peak, may take one part in this many of the time.
 const GIVE_BACK_PARTS: u64 = 10;
 
 /// For each device, the thread and the size of the request that it has just refused.
 static REFUSED: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; MAX_DEVICES];
-/// Expandable segments and `cudaMallocAsync` get their memory by other calls.
+/// This stays false under expandable segments and `cudaMallocAsync`, which get their memory by other calls.
 static HAS_BEEN_CALLED: AtomicBool = AtomicBool::new(false);
 static HAS_STEPPED: AtomicBool = AtomicBool::new(false);
 /// A request has spilled because the device refused it, and not only to keep the headroom.
@@ -45,7 +45,7 @@ extern "C" fn memwarden_spill_devices(ask: agent::Callback, tell: agent::Callbac
         job::slot()?;
         cuda::find(&library)?;
         agent::connect(ask, tell)?;
-        // A block must never come from here and go back to the runtime.
+        // Redirect `cudaFree` first, so that a spilled block is never passed to the real one.
         library.redirect(c"cudaFree", free as *const () as usize)?;
         library.redirect(c"cudaMalloc", allocate as *const () as usize)
     };
@@ -116,7 +116,7 @@ fn spill(out: &mut usize, device: usize, bytes: usize, may_yet_fit: bool) -> boo
         *out = address;
         is_new_high.then(|| agent::tell(device));
     });
-    // The next kernel's launch would take the device's refusal for its own error.
+    // Otherwise the next kernel launch would report the failed allocation as its own error.
     cuda::clear_error();
     result.is_ok()
 }

@@ -17,14 +17,14 @@ use slabs::Slabs;
 
 /// More than any disk holds, and little enough to do sums with.
 const MAX_BYTES: usize = 1 << 46;
-/// A block of zeros this large gets a new file, where the zeros are free.
+/// A zeroed block this large gets a new file, which holds zeros at no cost.
 const MIN_FRESH_BYTES: usize = 2 << 20;
 
 struct Heap {
     /// The open segments, newest first.
     open: *mut Segment,
     slabs: Slabs,
-    /// In open segments that hold nothing. They are kept for the next step, whose pages are then ready.
+    /// The bytes in open segments that hold nothing. They are kept so that the next step finds its pages ready.
     empty_bytes: usize,
 }
 
@@ -165,7 +165,7 @@ impl Heap {
         let is_single = needed > common / 2;
         let create =
             |bytes| regions::lock().ok_or(None)?.create(bytes, alignment, used_for).map(|start| (start, bytes));
-        // With little room left, less will do, and what is kept for later can go.
+        // If that fails, drop the cached empty segments, and ask for no more than is needed.
         let created = create(if is_single { exact } else { common }).or_else(|first| {
             self.remove_empty(0);
             create(exact).map_err(|second| second.or(first))

@@ -36,10 +36,10 @@ pub struct Segment {
     unused_from: usize,
     /// No free run is longer.
     longest: usize,
-    /// It was made for one block. A small one would keep all of it from being given back.
+    /// It was made for one large block. A small block in it would keep the whole segment from being released.
     pub is_single: bool,
     pub used_for: Use,
-    /// After a fork it is frozen, and what was written to it would be ordinary memory, so it serves no more requests.
+    /// False after a fork. The segment is then frozen, so writes would go to RAM, and it serves no more requests.
     pub is_open: bool,
     pub generation: u32,
     pub next: *mut Segment,

@@ -7,7 +7,8 @@ pub const MAX_BYTES: usize = UNIT / 2;
 /// Sizes go up by 16 bytes to 128, and then by four to each doubling.
 const SIZES: usize = 8 + 4 * (MAX_BYTES.ilog2() as usize - 7);
 
-/// The size of block that serves a request. Slabs are aligned to their length, so a multiple is an aligned one.
+/// The block size that serves a request. Slabs are aligned to their length, so a size that is a multiple of the
+/// alignment gives aligned blocks.
 pub fn block_bytes(bytes: usize, alignment: usize) -> usize {
     let bytes = bytes.max(16).next_multiple_of(alignment);
     bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(16))
@@ -53,7 +54,7 @@ impl Slabs {
         }
     }
 
-    /// Says whether the slab is now empty, and so no longer listed. The slabs of a closed segment never are.
+    /// Says whether the slab is now empty, and so no longer listed. The slabs of a closed segment are never listed.
     ///
     /// # Safety
     /// The block is a live one of that slab.

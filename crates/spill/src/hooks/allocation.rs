@@ -1,4 +1,4 @@
-//! `malloc` and its kin.
+//! `malloc` and related functions.
 
 use crate::callers::{self, export_with_caller};
 use crate::pressure::{self, Request};
@@ -7,19 +7,19 @@ use core::ffi::{CStr, c_int};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-/// Smaller requests are paid for out of a credit, which is granted this much at a time.
+/// Smaller requests are deducted from a credit, which is granted this much at a time.
 const CREDIT_BYTES: usize = 256 << 10;
 const MIN_ALIGNMENT: usize = 16;
 const STRIPES: usize = 32;
-/// These free a block without a call to `free`: jemalloc's and mimalloc's. Libraries use them wherever they find them,
-/// so such an allocator keeps all its blocks, and spills through its own calls to `mmap`.
+/// jemalloc and mimalloc can free a block through these, bypassing `free`, and libraries use them if they exist. So
+/// such an allocator serves all blocks itself, and spills through its own calls to `mmap`.
 const OTHER_WAYS_TO_FREE: [&CStr; 2] = [c"sdallocx", c"mi_free"];
 
 #[repr(align(128))]
 struct Credit(AtomicUsize);
 
-/// Threads are told apart by their stacks, which costs less than thread-local storage. Two may share a stripe, and
-/// then only lose count.
+/// Threads are told apart by their stacks, which costs less than thread-local storage. If two share a stripe, the only
+/// harm is an inexact count.
 static CREDITS: [Credit; STRIPES] = [const { Credit(AtomicUsize::new(0)) }; STRIPES];
 static SERVES: AtomicBool = AtomicBool::new(false);
 
@@ -33,7 +33,7 @@ fn credit() -> &'static AtomicUsize {
     &CREDITS[(on_stack.as_ptr() as usize >> 23) % STRIPES].0
 }
 
-/// The whole of a small request's cost while nothing spills.
+/// This check is all that a small request costs while nothing spills.
 #[inline(always)]
 fn has_credit(bytes: usize) -> bool {
     let credit = credit();
@@ -55,7 +55,7 @@ fn should_spill(bytes: usize) -> bool {
 #[inline(always)]
 fn decide(bytes: usize, spilled: impl FnOnce() -> Option<usize>, ordinary: impl FnOnce() -> usize) -> usize {
     should_spill(bytes).then(spilled).flatten().unwrap_or_else(|| {
-        // With the spill full, it is not to be tried again for every small block.
+        // If spilling has failed, grant new credit, so that it is not tried again for every small block.
         if bytes < CREDIT_BYTES {
             credit().store(CREDIT_BYTES - bytes, Relaxed);
         }
@@ -169,7 +169,7 @@ unsafe fn move_block(from: usize, to: usize, bytes: usize) -> usize {
     to
 }
 
-/// An alignment that is no power of two is libc's to judge. Memory that will be pinned is aligned to a page.
+/// An alignment that is not a power of two is left to libc. Only page-aligned requests may be for pinning.
 #[inline(always)]
 fn aligned(alignment: usize, bytes: usize, caller: usize, ordinary: impl FnOnce() -> usize) -> usize {
     if !alignment.is_power_of_two() || has_credit(bytes) {

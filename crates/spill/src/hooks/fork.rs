@@ -1,7 +1,7 @@
 //! Forks, before which all spilled memory is frozen.
 //!
-//! A fork that only leads to `exec` would leave the parent frozen for nothing. So there the parent keeps its large
-//! blocks shared, and waits until the child has no more use for them.
+//! A fork that only leads to `exec` would freeze the parent's memory needlessly. In that case the parent keeps its
+//! large blocks shared, and waits until the child has called `exec`.
 
 use super::shared;
 use crate::next::{self, Handler};
@@ -22,14 +22,14 @@ extern "C" fn memwarden_spill_fork_will_exec(will_exec: usize) {
     EXEC_THREAD.store(if will_exec == 0 { 0 } else { sys::pthread_self() }, Relaxed);
 }
 
-/// The agent makes no fork of its own once this is so.
+/// Once anything has spilled, the agent avoids forking for its own purposes.
 #[unsafe(no_mangle)]
 extern "C" fn memwarden_spill_has_spilled() -> c_int {
     regions::any().into()
 }
 
-/// These handlers must be the first to be registered. They then run closest to the fork, so that another's may still
-/// allocate, and an allocator's own locks are taken before the ones here, as they are when it calls `mmap`.
+/// These handlers must be registered first, so that they run closest to the fork. Other handlers can then still
+/// allocate. An allocator's locks are also taken before the ones here, as they are when it calls `mmap`.
 pub fn register() {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if !IS_DONE.swap(true, Relaxed) {
@@ -38,7 +38,7 @@ pub fn register() {
     }
 }
 
-/// What `pthread_atfork` calls. Other libraries start before this one does.
+/// `pthread_atfork` calls this. It is replaced because other libraries start, and register, before this one.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn __register_atfork(prepare: Handler, parent: Handler, child: Handler, library: usize) -> c_int {
     register();
@@ -74,7 +74,7 @@ extern "C" fn in_child() {
     }
 }
 
-/// It runs no handlers by itself.
+/// libc's `clone` runs no fork handlers, so this runs ours.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clone(
     run: usize,

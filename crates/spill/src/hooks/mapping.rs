@@ -1,4 +1,4 @@
-//! `mmap` and its kin, through which Python gets its arenas, and jemalloc and mimalloc all their memory.
+//! `mmap` and related functions, through which Python gets its arenas, and jemalloc and mimalloc all their memory.
 
 use super::shared;
 use crate::arenas::{self, ARENA_BYTES};
@@ -35,7 +35,7 @@ unsafe extern "C" fn mmap_from(
     offset: i64,
     caller: usize,
 ) -> usize {
-    // Any other flag asks for something that a file would not give: a stack, huge pages, a place.
+    // Any other flag asks for something that a spill file can't give: a stack, huge pages or a fixed address.
     let is_plain = protection == READ_WRITE && flags | MAP_NORESERVE == sys::ANONYMOUS && offset == 0;
     let may_spill = is_plain && (MIN_BYTES..MAX_BYTES).contains(&bytes);
     if let Some(spilled) = may_spill.then(|| spill(bytes, caller)).flatten() {
@@ -162,8 +162,8 @@ unsafe extern "C" fn madvise(start: usize, bytes: usize, advice: c_int) -> c_int
             }
             status(regions.set_wipes_on_fork(&range, advice == sys::MADV_WIPEONFORK))
         }
-        // The rest mark the mapping, and a mark would be lost when it is frozen. RDMA libraries set one before they
-        // pin memory, which the kernel allows once it is private.
+        // Other advice sets a flag on the mapping, which a later freeze would lose, so freeze now. RDMA libraries set
+        // such a flag before they pin memory, which the kernel allows once the mapping is private.
         _ => (regions.freeze(&range), pass_on(advice)).1,
     }
 }

@@ -15,7 +15,7 @@ extern "C" fn start() {
     next::find_all();
     allocation::start();
     arenas::start();
-    // The job must not take a failed look-up for one of its own.
+    // Clear any failed look-up, so that the job doesn't take it for its own.
     sys::dlerror();
     fork::register();
     job::join();

@@ -1,7 +1,7 @@
 //! PyTorch's shared tensors, in which DataLoader workers pass their batches.
 //!
-//! PyTorch makes a file in `/dev/shm`, maps it, and removes its name, all before it writes to it or shows it to
-//! anybody. At that last step a file on the disk can take its place, under the same address and descriptor.
+//! PyTorch creates a file in `/dev/shm`, maps it and unlinks it, all before it writes to the file or shares it. At the
+//! unlink, a file on disk can take its place, with the same address and descriptor.
 
 use crate::lock::Lock;
 use crate::pressure::{self, Request};
@@ -47,7 +47,7 @@ unsafe extern "C" fn shm_open(name: *const c_char, flags: c_int, mode: u32) -> c
     fd
 }
 
-/// Takes each shared mapping. Only the first after the file was made can be the one.
+/// Called with each shared mapping. Only the first one after `shm_open` can be the tensor's.
 pub fn note_mapping(fd: c_int, start: usize, bytes: usize) {
     if MAKER.load(Relaxed) == sys::pthread_self()
         && let Some(mut made) = MADE.lock()

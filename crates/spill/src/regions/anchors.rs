@@ -1,7 +1,8 @@
 //! One page of each spill file, mapped privately and never touched.
 //!
-//! To freeze a region takes a private mapping of its file, and the file has no name and no descriptor. The anchor can
-//! be grown into such a mapping. A whole second mapping would double the address space, which `ulimit -v` limits.
+//! Freezing a region needs a private mapping of its file, but the file has no name and no descriptor. `mremap` can grow
+//! this page, the anchor, into such a mapping. A full second mapping would double the address space, which `ulimit -v`
+//! limits.
 
 use crate::sys::{self, Errno};
 use core::ffi::c_int;
@@ -57,7 +58,7 @@ impl Page {
 
 #[derive(Clone, Copy)]
 struct Anchor {
-    /// No region that still needs it begins before it.
+    /// Every region that still needs the anchor begins at or after this page.
     page: Page,
     regions: usize,
 }
@@ -107,7 +108,7 @@ impl Anchors {
             if anchor.offset == place.offset {
                 return anchor.freeze(range, place.offset, protection);
             }
-            // An earlier part of the file may still need the anchor, so a second page goes on ahead.
+            // An earlier part of the file may still need the anchor, so leave it in place and advance a second page.
             let mut ahead = *anchor;
             anchor.address = ahead.advance(sys::page_bytes())?.start;
             let result = ahead.freeze(range, place.offset, protection);

@@ -53,7 +53,7 @@ static REGIONS: Lock<Regions> = Lock::new(Regions {
 });
 static ANY: AtomicBool = AtomicBool::new(false);
 
-/// A signal handler may call `munmap`, so none runs while the lock is held.
+/// Holds the lock with signals blocked, since a signal handler may call `munmap`.
 pub struct Locked(Guard<'static, Regions>, #[expect(dead_code, reason = "it ends after the lock")] BlockedSignals);
 
 impl Deref for Locked {
@@ -263,8 +263,8 @@ impl Regions {
         self.table.all()[indices].iter().all(|region| region.protection == READ_WRITE && !region.wipes_on_fork)
     }
 
-    /// Copies the range back into ordinary memory, for a use that the kernel allows no file. Another thread's write
-    /// would be lost meanwhile, so the range is read-only then, unless it `stays_writable`.
+    /// Copies the range back into ordinary memory, for a use that the kernel doesn't allow on a file mapping. Another
+    /// thread's write would be lost during the copy, so the range is read-only then, unless it `stays_writable`.
     pub fn unspill(&mut self, range: &Range<usize>, stays_writable: bool) -> Result<(), Errno> {
         let indices = self.table.isolate(range).ok_or(sys::ENOMEM)?;
         for _ in indices.clone() {
@@ -304,8 +304,8 @@ impl Regions {
         Ok(())
     }
 
-    /// After `MADV_DONTNEED`, anonymous memory reads as zeros, and a file as it was. A hole in the file reads as zeros
-    /// too, but has no reserved space, so only a sparse file gets one.
+    /// Zeroes a range, as `MADV_DONTNEED` does for anonymous memory but not for a file. A hole in the file reads as
+    /// zeros, but loses its reserved space, so holes are punched only in sparse files.
     ///
     /// # Safety
     /// Nothing may rely on what is there.

@@ -10,7 +10,7 @@ const CAPACITY: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
-    /// Slabs, Python's arenas and copies. They are written at once, some with a lock of this library's held.
+    /// Slabs, Python's arenas and copies. Their files are never sparse, since some are written with a lock held.
     SmallObjects,
     /// Blocks from `malloc` that are too large for a slab. libc keeps none of its own records in one.
     LargeBlocks,

@@ -30,7 +30,7 @@ fn give<T: Copy>(all: &[T], room: i64, count: Out<i64>, out: *mut u8) -> Result<
     put(count, if given > 0 { given } else { all.len() } as i64)
 }
 
-// The real cuDNN calls these too while it is being asked, and then means its own.
+// The real cuDNN also calls these while the planner queries it. Those calls are forwarded to its own functions.
 export!(
     fn cudnnBackendCreateDescriptor(kind: c_int, out: Out<usize>) {
         if let Some(real) = planner::caller() {
@@ -99,7 +99,7 @@ export!(
             (ENGINE_INDEX, _) => give(&[engine.index], room, count, out),
             (ENGINE_NOTES, _) => give(&engine.notes, room, count, out),
             (_, INT64) => give(&[i64::from(name == ENGINE_COUNT)], room, count, out),
-            // Attention passes over an engine whose shared memory is not told.
+            // PyTorch's attention skips an engine that does not report its shared memory.
             (_, INT32) => give(&[0i32], room, count, out),
             _ => put(count, 0),
         }

@@ -1,4 +1,4 @@
-//! The descriptors of cuDNN's graph interface. They keep what they are given, so that the real cuDNN can be shown it.
+//! The descriptors of cuDNN's graph interface. They store their attributes, to be passed on to the real cuDNN.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -54,7 +54,7 @@ pub struct Descriptor {
     pub kind: c_int,
     /// In the order in which they were set.
     pub attributes: Vec<(c_int, Value)>,
-    /// A heuristic has its results here. A configuration, an engine and a plan each have their one.
+    /// A heuristic has all its results here. A configuration, an engine or a plan has exactly one.
     pub engines: Vec<Engine>,
 }
 
@@ -79,6 +79,6 @@ impl Descriptor {
 pub struct Engine {
     pub index: i64,
     pub workspace_bytes: u64,
-    /// By these PyTorch rules out engines, as when TF32 is off or results must be deterministic.
+    /// PyTorch uses these to rule out engines, as when TF32 is off or results must be deterministic.
     pub notes: Vec<c_int>,
 }

@@ -30,7 +30,7 @@ fn copied_bytes(tensor: &Descriptor) -> u64 {
     if is_channels_last { 0 } else { element_bytes * tensor.numbers(TENSOR_DIMENSIONS).iter().product::<i64>() as u64 }
 }
 
-/// For a cuDNN that can't be asked. The second engine stands for the slow ones that need no workspace.
+/// Estimates the engines if cuDNN can't be queried. The second stands for the slow ones that need no workspace.
 fn by_rule(graph: &Descriptor) -> Vec<Engine> {
     let convolutions = graph.children(GRAPH_OPERATIONS).iter().filter(|it| CONVOLUTIONS.contains(&it.kind));
     let operands = convolutions.flat_map(|it| it.attributes.iter().flat_map(|(name, _)| it.children(*name)));

@@ -1,4 +1,4 @@
-//! Asking the job's own cuDNN for its engines. From version 9.8 it plans for a device that is only described.
+//! Asking the job's own cuDNN for its engines. From version 9.8 it can plan from a description of a device.
 
 use super::descriptors::*;
 use crate::export::{Out, Status};

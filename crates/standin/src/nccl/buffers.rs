@@ -99,7 +99,8 @@ impl Topology {
             }
             _ if self.ranks == 1 => 0,
             Connection::Ring => self.channels() * (sender + receiver),
-            // A tree adds the way back, which a ring of two has already. Between nodes NCCL nearly always uses it.
+            // A tree adds the reverse direction, which a ring of two already has. Between nodes NCCL nearly always uses
+            // a tree.
             Connection::Tree if self.ranks == 2 => 0,
             Connection::Tree if self.ranks == self.local_ranks => {
                 return Estimate::possible(self.channels() * (sender + receiver));

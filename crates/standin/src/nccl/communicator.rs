@@ -45,7 +45,7 @@ impl Communicator {
         Ok(Box::new(this))
     }
 
-    /// It comes before each operation.
+    /// Called before each operation, to charge for any new connections.
     pub fn connect(&mut self, wanted: impl IntoIterator<Item = Connection>) -> Result<(), Status> {
         graphs::count_node();
         let added = self.buffers.connect(wanted);
@@ -97,7 +97,7 @@ impl Communicator {
         written.map_err(|_| SYSTEM_ERROR)?;
         let from = |rank| wait_for(&path(self.collectives, rank), self.processes.get(rank).copied());
         let all = (0..self.ranks).map(from).collect();
-        // Every rank has come to this collective, and so is done with the last.
+        // Every rank has reached this collective, so the previous one's file is no longer needed.
         let _ = std::fs::remove_file(path(self.collectives - 1, self.rank));
         all
     }
@@ -127,7 +127,7 @@ pub fn bytes(count: usize, kind: usize) -> usize {
     count * ELEMENT_BYTES.get(kind).copied().unwrap_or(1)
 }
 
-/// What another rank has written, or will. Like NCCL, it has no timeout of its own, and waits while that rank lives.
+/// Reads another rank's file, waiting for it if need be. Like NCCL, it has no timeout, and waits while that rank lives.
 pub fn wait_for(file: &Path, writer: Option<u32>) -> Result<Vec<u8>, Status> {
     loop {
         let may_come = writer.is_none_or(accounts::is_alive);

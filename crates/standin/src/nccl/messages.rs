@@ -16,7 +16,7 @@ struct Receive {
 }
 
 thread_local! {
-    /// They wait for their group's end, since the peer may be waiting for a send that comes later in it.
+    /// Receives are deferred to their group's end, since the peer may be waiting for a send that comes later in it.
     static RECEIVES: RefCell<Vec<Receive>> = const { RefCell::new(Vec::new()) };
 }
 

@@ -60,7 +60,7 @@ export!(
     fn ncclCommInitRankScalable(out: Out<*mut Communicator>, ranks: c_int, rank: c_int, _: c_int, first: &UniqueId) {
         put(out, Box::into_raw(Communicator::join(first.0[0], ranks as usize, rank as usize)?))
     }
-    /// One thread then calls for every rank in turn, so none can wait for another.
+    /// One thread then makes the calls of every rank in turn, so no rank may wait for another.
     fn ncclCommInitAll(out: *mut *mut Communicator, ranks: c_int, devices: *const c_int) {
         for rank in 0..ranks as usize {
             // SAFETY: the caller has an element for each rank in both lists, unless it names no devices.

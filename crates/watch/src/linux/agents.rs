@@ -14,7 +14,7 @@ use memwarden_judge::record::evidence::{Census, Crash, LargeBatch, Loader};
 use memwarden_judge::record::rescue::Rescue;
 use memwarden_judge::{Fact, PoolId};
 
-/// An exception's class is named by whoever wrote it.
+/// The limit is needed because an exception's class can have a name of any length.
 const MAX_CLASS_CHARS: usize = 80;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Agents {
         self.publish_progress(t, state);
     }
 
-    /// Records the latest step, however recently one was.
+    /// Records the latest step, even if another was recorded just before.
     pub fn publish_progress(&mut self, t: f64, state: &mut State) {
         state.ledger.publish_all(t, self.progress.take(t).map(Fact::Progress));
     }

@@ -12,14 +12,14 @@ const MAX_LINES: usize = 8;
 const HUGE_PAGE: u64 = 2 << 20;
 /// Clearing a huge page can take several polls, in a virtual machine or on busy cores.
 const HUGE_PAGE_WAIT: Duration = Duration::from_millis(25);
-/// A rise under this size, and under this fraction of the one before, is not the same allocation going on.
+/// A rise under this size, and under this fraction of the previous rise, is not part of the same allocation.
 const MAX_STRAY_BYTES: u64 = 64 << 10;
 const STRAY_FRACTION: u64 = 16;
 
 #[derive(Default)]
 pub struct Attribution {
     pub kept: RiseStack,
-    /// Growth that is no line's yet.
+    /// Growth that has not been credited to a line yet.
     pub uncredited: u64,
     /// The stack that was read after the last rise.
     pub seen: Option<Site>,
@@ -51,8 +51,8 @@ impl Attribution {
         }
     }
 
-    /// The tail of a rise belongs to the line that was caught making it.
-    /// A stack is read at each `min_rise`, so a tail is seldom much more.
+    /// The end of a rise is credited to the line that was seen making it. A stack is read at each `min_rise`, so that
+    /// remainder is seldom much larger.
     fn end_rise(&mut self, min_rise: u64) {
         let (seen, tail) = (self.seen.take(), take(&mut self.uncredited));
         let line = self.confirmed.take().filter(|line| seen.is_none_or(|it| it == *line) || tail < 2 * min_rise);
@@ -73,7 +73,7 @@ impl RiseStack {
         }
     }
 
-    /// The newest goes first, as temporaries do.
+    /// The newest rise is released first, since temporaries are freed in that order.
     pub fn release(&mut self, mut bytes: u64) {
         while let Some(last) = self.0.last_mut().filter(|_| bytes > 0) {
             let taken = last.bytes.min(bytes);

@@ -55,7 +55,7 @@ impl<Q: Send + 'static, A: Send + 'static> Background<Q, A> {
         Self { questions, answers, asked_at: None }
     }
 
-    /// How long it has been at its question.
+    /// How long it has been working on the current question.
     pub fn busy_for(&self) -> Option<Duration> {
         self.asked_at.map(|at| at.elapsed())
     }

@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 /// The watcher is the `memwarden` executable, run under this name.
 pub const WATCHER_NAME: &str = "memwarden-watcher";
 pub const CONTROL_SOCKET: &str = "control";
-/// What it prints once a watcher has the directory, whether itself or another.
+/// The executable prints this once some watcher owns the directory, whether itself or another.
 pub const STARTED: &str = "started";
 
-/// Longer than a watcher takes to end, with its verdict, at worst.
+/// This is longer than the most that a watcher takes to end and give its verdict.
 const TIMEOUT: Duration = Duration::from_secs(8);
 /// While another rank's watcher is starting, or the last one is ending.
 const RETRY: Duration = Duration::from_millis(20);
@@ -63,7 +63,7 @@ fn hand_over((mut child, stream): (Child, UnixStream), launch: &Launch) -> io::R
     if answer.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         let _ = child.kill();
     }
-    // It forks the watcher off and exits, so the job is left with no child. The job may have reaped it.
+    // The child forks the watcher and exits, so the job is left with no child. The job may have reaped it already.
     let _ = child.wait();
     match answer.unwrap_or_default().as_str() {
         STARTED => Ok(()),

@@ -1,4 +1,4 @@
-//! Which pool each device is. Every process may number the devices its own way, and the watcher a third.
+//! Which pool each device is. Each process may number the devices differently, and so may the watcher.
 
 use super::background::{Answer, Background};
 use super::pools::{AllocatorReport, DevicePool, PoolSet};
@@ -18,7 +18,8 @@ const MAX_POOLS: usize = 128;
 const OPEN_TIMEOUT: Duration = Duration::from_millis(500);
 /// The kernel gives its first PID namespace this number.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-/// A process only has a context on a device where it holds under this share of what it does on its own, or 1 MiB.
+/// A process's use of a device is stray, or only a context, if it holds under 1 MiB there, or under this share of what
+/// it holds on its current device.
 const STRAY_SHARE: f64 = 0.1;
 const STRAY_BYTES: f64 = (1 << 20) as f64;
 

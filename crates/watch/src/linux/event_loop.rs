@@ -27,7 +27,7 @@ const AGENT_CONNECTS_WITHIN_S: f64 = 2.0;
 const NO_AGENT: &str = "the agent never connected (Python before 3.10, -I, -E, -S, or another user), so there are no \
                         steps or variable names; if a script starts Python, `pip install memwarden` for that Python";
 
-/// What can fail alone. Each pool can too.
+/// The parts of the watcher that can fail without stopping the others. Each pool can too.
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
     Pools,
@@ -168,7 +168,7 @@ impl EventLoop {
     }
 
     fn publish(&mut self, t: f64, fact: Fact) {
-        // Left for the next sample, the last attempt's peak would pass for a spike of the new one.
+        // Close the samples now, or the last attempt's peak would look like a spike in the new attempt.
         if fact == Fact::Rescue(Rescue::Restarted) {
             self.scan(t);
             self.close_samples(t);
@@ -199,7 +199,7 @@ impl EventLoop {
             self.attempt(t, Part::Decisions, |it| it.follow_a_jump(t, &host));
             if self.scans.was_at(t) && self.snapshots.is_due(t, host.used(), host.reading.limit_bytes, calm) {
                 self.attempt(t, Part::Processes, |it| it.state.publish_snapshot(t));
-                // A rise is told in steps, however seldom an old job's are otherwise recorded.
+                // Messages describe a rise in steps, so record the step now. An old job's steps are seldom recorded.
                 self.agents.publish_progress(t, &mut self.state);
             }
         }
@@ -213,7 +213,7 @@ impl EventLoop {
         self.executor.collect_survey(t, Duration::ZERO, &mut self.state);
         let actions = self.state.ledger.judge.decide(t);
         let any = !actions.is_empty();
-        // Beside a new reading, an old scan would make the job's growth since then pass for another program's.
+        // With a new reading and an old scan, the job's latest growth would look like another program's.
         if !self.scans.was_at(t) && actions.iter().any(|action| matches!(action, Action::Snapshot)) {
             self.scan(t);
         }

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 /// A survey that takes longer is recorded when it comes.
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(200);
-/// After the job's end there is no later, and its exit is waiting.
+/// This wait is longer, since the survey can't be recorded later once the job has ended. It delays the exit.
 const LAST_SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
 const NOT_WAKEABLE: &str = "a process can't be woken safely (its temporary directory is noexec, it uses namespaces, or \
                             its Python is free-threaded), so it gives a census only at steps and DataLoader fetches";
@@ -113,7 +113,7 @@ fn send(
 }
 
 fn explain(t: f64, diagnoses: Vec<Diagnosis>, state: &mut State) {
-    // A job that died before any census has only its command to tell its source.
+    // If the job died before any census, only its command line can name its source file.
     if state.source_files.is_empty() {
         let script = state.ledger.summary().command.iter().find(|it| it.ends_with(".py") && !source::is_library(it));
         state.source_files.extend(script.cloned());

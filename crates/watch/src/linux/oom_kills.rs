@@ -8,7 +8,7 @@ use memwarden_sensors::{CgroupFollower, Host, KernelLog};
 const VICTIM_ENDS_WITHIN_S: f64 = 5.0;
 
 pub struct OomKills {
-    /// The host pool's own is on another thread.
+    /// A separate reader, since the host pool's is on another thread.
     host: Option<Host>,
     follower: CgroupFollower,
     log: Option<KernelLog>,
@@ -42,8 +42,9 @@ impl OomKills {
         new
     }
 
-    /// The kernel's log names the victim. Without it, the victim is the job's if one of its processes ended
-    /// about when the counter rose, or if it has failed, which it may do too quickly for any process to be seen.
+    /// The kernel's log names the victim. Without the log, the victim is the job's if one of its processes ended at
+    /// about the time the counter rose. It is also the job's if the job failed, which can happen before any process is
+    /// seen.
     pub fn check(&mut self, t: f64, processes: &Processes, ended: &[u32], end: Option<End>) -> Vec<OomKill> {
         self.recently_ended.retain(|(at, _)| t - at < VICTIM_ENDS_WITHIN_S);
         self.recently_ended.extend(ended.iter().map(|&pid| (t, pid)));

@@ -18,7 +18,7 @@ const MAX_QUOTED_CHARS: usize = 200;
 const MAX_CALLERS: usize = 3;
 /// An object is mostly stored just after it is allocated, so earlier lines count as this much further away.
 const EARLIER_LINE_PENALTY: u32 = 3;
-/// What is stored was mostly made within this many lines.
+/// A value is usually created within this many lines before the line that stores it.
 const MAX_LINES_TO_ADDITION: u32 = 20;
 
 /// A library file's module path; `None` for the user's own code.
@@ -41,8 +41,8 @@ fn is_entry_point(file: &str) -> bool {
     path.extension().is_none() && path.parent().is_some_and(|it| it.ends_with("bin") && it.join("python").exists())
 }
 
-/// The innermost frame of the user's own, with the library function beneath it. Frames come innermost first.
-/// For a program that is itself installed as a package, its innermost frame outside PyTorch stands in.
+/// The innermost frame of the user's own, with the library function that it called. Frames come innermost first. If the
+/// program is itself installed as a package, its innermost frame outside PyTorch is used.
 pub fn site<'a>(frames: impl Iterator<Item = (&'a str, u32, &'a str)> + Clone) -> Option<Site> {
     let is_own = |file: &str| library_module(file).is_none() && is_source(file);
     let own = frames.clone().position(|(file, ..)| is_own(file) && !is_entry_point(file));
@@ -142,7 +142,7 @@ impl<'a> Sources<'a> {
         let (holder, lead) = (diagnosis.cause.holder.as_deref(), diagnosis.allocated_at.as_ref());
         let adding = holder.and_then(|holder| {
             let files = self.files.iter().filter_map(|file| Some((file, self.text(file)?)));
-            // Cells that are not running come second: many are old versions of the one that is.
+            // Other cells are searched second, since many are old versions of the one that is running.
             let cells = self.cells.iter().map(|cell| (&cell.file, cell.source.clone()));
             addition(holder, lead, files).or_else(|| addition(holder, lead, cells))
         });
@@ -178,7 +178,7 @@ fn target(line: &str) -> Option<&str> {
     name.chars().all(|c| is_name_part(c) || c == '.').then_some(name)
 }
 
-/// Whether a stack passes through the lines just before an addition. Any other may be of the heap's ordinary churn.
+/// Whether a stack passes through the lines just before an addition. Any other stack may show unrelated allocations.
 fn leads_to(lead: &Site, adding: &Site) -> bool {
     let name = file_name(&adding.file);
     let in_file = |caller: &String| caller.strip_prefix(name)?.strip_prefix(':')?.split(' ').next()?.parse().ok();
@@ -191,7 +191,7 @@ fn addition<'a>(holder: &str, lead: Option<&Site>, texts: impl Iterator<Item = (
     let names: Vec<&str> = holder.split(|c| !is_name_part(c)).filter(|name| !name.is_empty()).collect();
     let mut candidates = vec![Vec::new(); names.len()];
     for (file, text) in texts {
-        // Once a name has a line, those before it no longer matter, and files with only those need no parsing.
+        // Once a name has a line, earlier names no longer matter, so files that have only those are not parsed.
         let first = candidates.iter().rposition(|sites: &Vec<Site>| !sites.is_empty()).unwrap_or(0);
         for (sites, lines) in candidates[first..].iter_mut().zip(lines_adding_to(&text, &names[first..])) {
             sites.extend(lines.into_iter().map(|line| Site { file: file.clone(), line, ..Site::default() }));

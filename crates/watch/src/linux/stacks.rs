@@ -64,7 +64,7 @@ impl Stacks {
         // The main thread comes last, and so wins a tie.
         let thread = threads.iter().filter(|it| !it.frames.is_empty()).max_by_key(|it| (it.active, it.owns_gil))?;
         let waits = |thread: &&StackTrace| thread.frames.first().is_some_and(|it| source::is_library(&it.filename));
-        // With every thread asleep, the one that allocated has been missed.
+        // If every thread is asleep, the allocation is over, and no stack shows it.
         if threads.len() > 1 && !thread.active && !waits(&thread) {
             return None;
         }
@@ -78,8 +78,8 @@ impl Stacks {
     }
 }
 
-/// Tries a read a few times. py-spy can panic on a frame that was reused while it read, and attaching reads frames too.
-/// That is a failed read, and not for the job's terminal.
+/// Tries a read a few times. py-spy can panic on a frame that was reused during the read, also while it attaches. That
+/// counts as a failed read, and is kept off the job's terminal.
 fn unless_torn<T>(mut read: impl FnMut() -> Option<T>) -> Option<T> {
     thread_local!(static IS_READING: Cell<bool> = const { Cell::new(false) });
     static SILENCE: Once = Once::new();

@@ -1,4 +1,5 @@
-//! Costly readings from outside, taken a few times on suspicion. Any of them can hang, so they have their own thread.
+//! Costly readings from outside the job, taken a few times when something looks wrong. Any of them can hang, so they
+//! have their own thread.
 
 use super::processes::program_name;
 use super::state::State;
@@ -6,7 +7,7 @@ use memwarden_judge::record::evidence::{Group, Survey};
 use memwarden_sensors::{Host, Process, largest_shm_directory};
 use std::collections::{BTreeMap, HashSet};
 
-/// Reading a process's private pages stalls it briefly, so a few forks stand for all.
+/// Reading a process's private pages stalls it briefly, so only a few forks are read, and the total is extrapolated.
 const FORKS_READ: usize = 3;
 /// Shells and idle daemons hold less than this.
 const MIN_NEIGHBOUR_BYTES: u64 = 1 << 20;

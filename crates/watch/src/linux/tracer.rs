@@ -1,4 +1,4 @@
-//! Catching a process in the act of growing, on a thread apart from the sampling.
+//! Reading a process's stack while it grows, on a thread apart from the sampling.
 
 use super::attribution::{Attribution, RiseStack};
 use super::sender::Sender;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 /// Each stack takes a few hundred microseconds to read, and this many settle which line it is.
 const MAX_STACKS: usize = 600;
-/// Spilled memory rises all at once, as it is asked for. Filling this much keeps the line busy until its stack is read.
+/// Spilled memory is counted as soon as it is allocated. Filling this much takes long enough to read the line's stack.
 const MIN_SPILLED_RISE: u64 = 16 << 20;
 /// A process that fills such a block takes this many faults, or gains this much, in this time. It may wait for a core.
 const MIN_FILLING_FAULTS: u64 = 64;
@@ -59,7 +59,8 @@ impl Tracer {
         std::thread::Builder::new().name("tracer".into()).spawn(work).ok().map(|_| tracer)
     }
 
-    /// A jump will be over by the time that another trace is, but steady growth can wait for its turn.
+    /// A trace of steady growth may queue behind another. A trace of a jump may not, since the jump would be over by
+    /// then.
     pub fn start(&self, pid: u32, plan: TracePlan, spilling: Spilling) {
         if self.pending.load(Relaxed) <= usize::from(plan.can_wait) {
             self.pending.fetch_add(1, Relaxed);

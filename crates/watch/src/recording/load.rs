@@ -72,7 +72,7 @@ impl Recordings {
             unread.extend(files_in(path)?.into_iter().map(|file| (file.canonicalize().unwrap_or(file), directory)));
         }
         let most_points = (MAX_POINTS / unread.len().max(1)).max(MIN_POINTS);
-        // A file whose supervisor has gone is read afresh, for what only a whole file can tell.
+        // A file whose supervisor has gone is read again, since some conclusions need the complete file.
         let is_current = |source: &Source| source.reader.as_ref().is_none_or(Reader::is_being_written);
         unread.retain(|path, _| !self.sources.get(path).is_some_and(is_current));
         self.sources.values_mut().for_each(Source::catch_up);

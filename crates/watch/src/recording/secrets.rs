@@ -7,10 +7,10 @@ const MAX_WORDS: usize = 256;
 const MAX_CHARACTERS: usize = 1024;
 /// Commands are opened inside commands this deep, as in `srun bash -c "ssh host '…'"`.
 const MAX_NESTING: u32 = 4;
-/// A name is a secret's if its last part is one of these,
+/// A name is treated as a secret's if its last part is one of these.
 const SECRET_NAMES: [&str; 9] =
     ["pass", "pwd", "key", "auth", "authorization", "bearer", "credential", "credentials", "sig"];
-/// or ends with one of these.
+/// A name is also treated as a secret's if it ends with one of these.
 const SECRET_ENDINGS: [&str; 9] =
     ["token", "secret", "password", "passwd", "passphrase", "signature", "apikey", "accesskey", "secretkey"];
 const TOKEN_PREFIXES: [&str; 8] = ["hf_", "sk-", "ghp_", "github_pat_", "glpat-", "xoxb-", "AKIA", "eyJ"];
@@ -43,7 +43,7 @@ fn mask_words(words: &[String], depth: u32) -> Vec<String> {
 }
 
 fn mask_text(text: &str, is_command: bool, depth: u32) -> String {
-    // A value is masked whole, spaces and all, unless those are known to end a command's first assignment.
+    // A secret's value is masked whole, with any spaces. In a shell command, a space ends the assignment instead.
     let is_secret = |name: &str| !name.contains(char::is_whitespace) && names_a_secret(name);
     let is_pair = !is_command && text.split_once('=').is_some_and(|(name, _)| is_secret(name));
     if is_pair || !text.contains(char::is_whitespace) {
@@ -57,7 +57,7 @@ fn mask_text(text: &str, is_command: bool, depth: u32) -> String {
         let hidden = mask_words(&words, depth + 1);
         if hidden == words { text } else { hidden.join(" ") }
     };
-    // As a shell reads it, and then as plain words, since it may be no command or hold comments.
+    // Split it as a shell would, and then into plain words, since it may not be a command or may hold comments.
     let text = masked_as(text.to_owned(), shlex::split(text).unwrap_or_default());
     let words = text.split_whitespace().map(str::to_owned).collect();
     masked_as(text, words)

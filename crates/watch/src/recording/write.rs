@@ -40,7 +40,7 @@ impl Recorder {
         &self.directory
     }
 
-    /// Each event is one write, so it outlives a kill. After a failure, later events are still tried.
+    /// Each event is one unbuffered write, so it survives a kill. After a failure, later events are still tried.
     pub fn write(&mut self, event: &Event) -> Result<(), Error> {
         self.line.clear();
         if self.torn {

@@ -1,4 +1,4 @@
-//! Keeping a rehearsal from changing anything of the user's. `docs/fit.md` says what each means does not contain.
+//! Keeping a rehearsal from changing anything of the user's. `docs/fit.md` gives the limits of each method.
 
 pub mod namespaces;
 pub mod tracing;

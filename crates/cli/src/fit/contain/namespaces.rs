@@ -1,4 +1,4 @@
-//! A copy of the file system that vanishes, and a network with nothing on it. Neither needs root.
+//! Containing a job in namespaces: a temporary overlay of the file system, and an empty network. Neither needs root.
 //!
 //! Every mount is first made read-only, so a directory that can't be overlaid is safe all the same.
 
@@ -12,9 +12,10 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// A file that shows a directory to be the layers' own file system.
+/// This file marks a directory as the tmpfs that holds the layers.
 const MARKER: &str = "rehearsal";
-/// Of a directory with more than this, such as a cluster's `/home`, only what the job is known to use is overlaid.
+/// If a directory has more subdirectories than this, as a cluster's `/home` may, only those that the job is known to
+/// use are overlaid.
 const MAX_OVERLAYS_IN_DIRECTORY: usize = 64;
 const KERNELS_OWN: [&str; 3] = ["/proc", "/sys", "/dev"];
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -24,7 +25,7 @@ pub fn layers(directory: &Path) -> PathBuf {
     directory.join("layers")
 }
 
-/// What is in a file system that is held in memory; nothing for any other.
+/// The bytes in use in the layers' tmpfs, or zero if `mount` is any other file system.
 pub fn bytes_in(mount: &Path) -> u64 {
     let is_own = |_: &_| mount.join(MARKER).exists();
     rustix::fs::statvfs(mount).ok().filter(is_own).map_or(0, |it| (it.f_blocks - it.f_bfree) * it.f_frsize)
@@ -71,7 +72,8 @@ fn named_directories(command: &[String]) -> BTreeSet<PathBuf> {
     paths.filter_map(nearest).collect()
 }
 
-/// Where overlays go. One can't cover another mount, and without root can't copy up another user's directory.
+/// Chooses where to mount overlays. An overlay can't cover another mount, and without root it can't copy up another
+/// user's directory.
 fn overlay_points(
     directory: &Path,
     mounts: &[PathBuf],
@@ -141,7 +143,7 @@ pub fn enter(
     is_online: bool,
     spare_bytes: u64,
 ) -> anyhow::Result<()> {
-    // Looking at them has mounted any that are mounted on demand.
+    // Look at the directories before listing the mounts, since that triggers any automounts.
     let (named, working_directory) = (named_directories(command), std::env::current_dir()?);
     let (mounts, mut points) = (memwarden_sensors::mount_points()?, Vec::new());
     let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
@@ -160,7 +162,7 @@ pub fn enter(
     }
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).context("no mounts of its own")?;
     for point in mounts.iter().filter(|it| !it.starts_with("/proc")) {
-        // One that can't be reached from here can't be reached by the job.
+        // A failure is harmless if the mount can't be reached from here, since the job can't reach it either.
         if let Err(error) = remount(point, MountFlags::RDONLY)
             && rustix::fs::statvfs(point).is_ok_and(|it| !it.f_flag.contains(StatVfsMountFlags::RDONLY))
         {
@@ -180,7 +182,7 @@ pub fn enter(
         Ok(())
     };
     reopen().context("no writable directory")?;
-    // Shared memory counts against the job, and files on disk don't.
+    // The two are kept apart, since shared memory counts against the job and files on disk don't.
     let files = mount_tmpfs(layers, spare_bytes / 2).context("no tmpfs")?;
     let shared = mount_tmpfs(&layers.join("shm"), spare_bytes).context("no tmpfs")?;
     std::fs::File::create(layers.join(MARKER))?;

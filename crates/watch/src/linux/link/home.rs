@@ -15,7 +15,7 @@ const MAX_BASE: usize = 50;
 /// A younger directory may be one whose watcher has yet to lock it.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
-/// Only one that can be written to will do: a read-only image may have been built with this directory in it.
+/// Finds a private, writable directory. Existing is not enough, since a read-only image may contain it.
 pub fn find() -> io::Result<PathBuf> {
     let usable = |base: &PathBuf| {
         base.is_absolute() && base.as_os_str().len() <= MAX_BASE && !base.to_string_lossy().contains(':')
@@ -35,8 +35,8 @@ fn private_in(base: &Path) -> Option<PathBuf> {
     (private && rustix::fs::access(&home, rustix::fs::Access::WRITE_OK).is_ok()).then_some(home)
 }
 
-/// The job may carry its `PYTHONPATH` to a node where this directory is missing, as `srun` does. A name that can't be
-/// guessed keeps another user there from putting code in its place.
+/// A random part for the agent's directory name. The job may carry its `PYTHONPATH` to a node where that directory is
+/// missing, as `srun` does. A name that can't be guessed keeps another user there from putting code in its place.
 fn secret(home: &Path) -> io::Result<String> {
     let path = home.join("secret");
     let fresh = || symlink(format!("{:016x}", RandomState::new().hash_one(())), &path);
@@ -74,7 +74,7 @@ pub fn new_run_directory(home: &Path) -> io::Result<(PathBuf, File)> {
     hold(&directory).map(|lock| (directory, lock))
 }
 
-/// A private directory that goes when this does, or is cleared away later if its owner is killed.
+/// A private directory that is removed on drop, or by a later run if its owner is killed.
 pub struct Scratch(PathBuf, #[expect(dead_code, reason = "it holds the lock")] File);
 
 impl Scratch {

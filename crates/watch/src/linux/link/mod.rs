@@ -115,7 +115,7 @@ impl Link {
         std::iter::from_fn(|| self.receive_one()).take(MAX_BATCH).collect()
     }
 
-    /// The kernel names the sender by its id here, which in a container of the job's is not the one that it knows.
+    /// Uses the sender's pid as the kernel gives it. A process in a container knows itself by a different one.
     fn receive_one(&mut self) -> Option<Result<Message, protocol::Error>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -1,7 +1,7 @@
 //! When `PYTHONPATH` may carry the agent, to a Python in which memwarden is not installed.
 //!
-//! The agent takes itself out of the variable before any of the job's code runs. A shell would see it first, and
-//! `${PYTHONPATH:-.}` would then mean something else. So it is set only for a command that leads straight to Python.
+//! The agent takes itself out of the variable before any of the job's code runs. But a shell would see it first, and
+//! `${PYTHONPATH:-.}` would then mean something else. So it is set only for a command that starts Python directly.
 
 use memwarden_judge::common::text::file_name;
 use std::ffi::OsString;
@@ -19,8 +19,8 @@ const MAX_SCRIPT_BYTES: u64 = 256 << 10;
 /// The kernel reads this much of a `#!` line.
 const MAX_SHEBANG_BYTES: u64 = 256;
 
-/// The value to set, if any. `is_needed` is for options that are of no use without the agent: those accept any
-/// command that is not seen to use the variable.
+/// The value to set, if any. `is_needed` is for options that are useless without the agent. With it, the variable is
+/// set for any command that does not appear to use it.
 pub fn with_agent(agent: &Path, command: &[OsString], is_needed: bool) -> Option<OsString> {
     let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
     let words: Vec<&str> = words.iter().map(AsRef::as_ref).collect();
@@ -30,7 +30,8 @@ pub fn with_agent(agent: &Path, command: &[OsString], is_needed: bool) -> Option
     let mut value = OsString::from(agent);
     if let Some(theirs) = std::env::var_os("PYTHONPATH") {
         value.push(":");
-        // An empty entry would put the working directory on the path, so the agent twice stands for an empty value.
+        // An empty entry would add the working directory to the path, so an empty value is written as a second agent
+        // entry.
         value.push(if theirs.is_empty() { agent.as_os_str() } else { &theirs });
     }
     Some(value)
@@ -77,7 +78,7 @@ fn mentions_variable(words: &[&str]) -> bool {
         .any(|word| word.contains("PYTHONPATH") || beginning(word, MAX_SCRIPT_BYTES).contains("PYTHONPATH"))
 }
 
-/// Of the file that a word names, on `PATH` or else here. A pipe or a device is never opened.
+/// The start of the file that a word names, on `PATH` or else here. A pipe or a device is never opened.
 fn beginning(word: &str, max_bytes: u64) -> String {
     let path = std::env::var_os("PATH").filter(|_| !word.contains('/')).unwrap_or_default();
     let places = std::env::split_paths(&path).map(|directory| directory.join(word)).chain([word.into()]);

@@ -32,7 +32,7 @@ impl Requests {
 
     /// Says whether it was queued. `pool` is the watcher's name for the pool in the request.
     pub fn push(&mut self, pid: u32, pool: &PoolId, request: &Request) -> bool {
-        // A census can wait, and relief can't.
+        // Requests to free memory sort first, since a census can wait and they can't.
         let is_census = matches!(request, Request::Census(_));
         let suffix = if is_census && pool.is_device() { BETWEEN_STEPS_SUFFIX } else { "" };
         self.sent += 1;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-/// A process takes the futex for its id. One that shares it with another is only woken for nothing.
+/// A process uses the futex for its id. If two processes share one, the only cost is a needless wake.
 const FUTEXES: usize = 1024;
 const BYTES: usize = FUTEXES * size_of::<u32>();
 

@@ -9,7 +9,7 @@ use memwarden_sensors::{Device, Process, Reading, TreeUsage};
 
 /// A rise of this share of the device is worth a list of its processes.
 const NOTABLE: f64 = 0.01;
-/// Otherwise they are listed once in this share of the job's age, within these bounds.
+/// Otherwise, the interval between listings is this share of the job's age, within these bounds.
 const LISTING_SHARE: f64 = 1.0 / 30.0;
 const LISTING_S: (f64, f64) = (2.0, 900.0);
 /// An agent that steps reports at least every 2 s. The driver may show a dead process's cache for about as long.
@@ -22,7 +22,7 @@ pub struct DevicePool {
     account: DeviceAccount,
     /// The driver's process ids are not this namespace's.
     pids_hidden: bool,
-    /// The job is known to use it. A device that it never touches is none of its pools.
+    /// The job is known to use the device. A device that it never touches is not one of its pools.
     in_use: bool,
     /// The least that the driver ever showed as used.
     lowest: Option<u64>,
@@ -75,7 +75,8 @@ impl DevicePool {
         due
     }
 
-    /// For a device that no agent has reported. Where process ids are hidden, a rise since the start must do.
+    /// Detects use of a device that no agent has reported. If process ids are hidden, a rise since the start counts as
+    /// use.
     fn notice_use(&mut self, driver: &Reading, tenants: &[Tenant], job: &TreeUsage) {
         let lowest = self.lowest.map_or(driver.used_bytes, |lowest| lowest.min(driver.used_bytes));
         self.lowest = Some(lowest);

@@ -8,8 +8,8 @@ use memwarden_sensors::{CgroupFollower, DeclaredLimit, Host, MemoryPressure, Rea
 
 /// Memory pressure is read only above this share of the limit.
 const PRESSURE_MATTERS: f64 = 0.9;
-/// The kernel's high-water mark includes file cache. It tells of a peak only while the cache moved by less than this
-/// share of the limit, and is under this share of it.
+/// The kernel's high-water mark includes file cache. It shows a peak only if the cache changed by less than
+/// `MAX_CACHE_CHANGE` of the limit, and is under `MAX_CACHE` of it.
 const MAX_CACHE_CHANGE: f64 = 0.005;
 const MAX_CACHE: f64 = 0.5;
 
@@ -136,8 +136,8 @@ impl Pool for HostPool {
     }
 }
 
-/// What the kernel's pool holds beside the job. The job is scanned a moment before the pool is read, so `measured` may
-/// be off by as much as the pool `moved` around that scan. With no new scan, it says nothing new.
+/// What the kernel's pool holds besides the job. The job is scanned a moment before the pool is read, so `measured` may
+/// be off by as much as the pool `moved` around that scan. With no new scan, the known value is kept.
 fn others_bytes(known: Option<u64>, measured: u64, moved: Option<u64>) -> u64 {
     let known = known.unwrap_or(measured);
     moved.map_or(known, |moved| known.clamp(measured.saturating_sub(moved), measured.saturating_add(moved)))

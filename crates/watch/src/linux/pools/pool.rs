@@ -14,7 +14,8 @@ pub trait Pool: Send {
     /// `None` while the pool does not exist, or the job does not use it. `facts` takes notes and evidence.
     fn read(&mut self, query: &Query, facts: &mut Vec<Fact>) -> Option<Observation>;
 
-    /// Whether use has moved since the last reading. It is asked many times a second of a calm host near its limit.
+    /// Whether use has changed since the last reading. For a steady host near its limit, it is called many times a
+    /// second.
     fn has_moved(&mut self) -> bool {
         true
     }
@@ -30,7 +31,7 @@ pub struct Query {
     /// The job's processes, as last scanned.
     pub job: Arc<TreeUsage>,
     pub start_up_end: f64,
-    /// A sample is closed after this reading, so figures that are read seldom are wanted now.
+    /// A sample is closed after this reading, so read the figures that are usually skipped.
     pub closes_sample: bool,
     /// Until the next query, look for movement this often.
     pub poll_s: Option<f64>,

@@ -1,4 +1,4 @@
-//! A pool on its own thread. While it is calm, it looks for movement there and lets the watcher's loop sleep.
+//! A pool on its own thread. While its use is steady, that thread polls for a change, so the watcher's loop can sleep.
 
 use super::super::background::Work;
 use super::super::sender::{Command, Sender};

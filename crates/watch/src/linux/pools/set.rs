@@ -15,7 +15,7 @@ use std::time::Duration;
 
 /// A later answer is not lost: it is taken at the next tick.
 const TIMEOUT: Duration = Duration::from_millis(50);
-/// When a process may be about to end, there is no next tick.
+/// This wait is longer, since a process may be about to end and there may be no next tick.
 const LAST_CHANCE_TIMEOUT: Duration = Duration::from_millis(500);
 /// A GPU driver can take seconds to answer when it is busy. After this long, the user is told.
 const HUNG_AFTER: Duration = Duration::from_secs(10);
@@ -46,7 +46,7 @@ struct Slot {
 pub struct PoolSet {
     slots: BTreeMap<PoolId, Slot>,
     sender: Sender,
-    /// The host's own thread is looking for movement, so ticks can be as rare as with room to spare.
+    /// The host's thread is polling for a change, so ticks can be as rare as they are far from the limit.
     host_polls: bool,
 }
 
@@ -82,7 +82,7 @@ impl PoolSet {
     /// Seconds until the next tick.
     pub fn interval_s(&self, t: f64) -> f64 {
         let wanted = |(id, slot): (&PoolId, &Slot)| match slot.reader.busy_for() {
-            // An answer that is late is looked for soon, and one that hangs ever more rarely.
+            // A late answer is checked again soon. The longer a reading hangs, the less often it is checked.
             Some(busy_for) => busy_for.as_secs_f64(),
             None if *id == PoolId::Host => slot.sampler.interval_s(t),
             None => slot.interval_s(t),

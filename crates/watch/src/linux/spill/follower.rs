@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-/// Free space changes all the time, so the room is told anew only when it moves by this share.
+/// Free space changes all the time, so the room is reported again only when it changes by this share.
 const ROOM_CHANGE: f64 = 0.05;
 const ROOM_INTERVAL_S: f64 = 1.0;
 /// Counting shared tensors may take one part in this many of the time.
@@ -35,7 +35,7 @@ pub struct Spilled {
 
 pub struct Follower {
     spill: Arc<Spill>,
-    /// When the room was last worked out, and what it was told to be.
+    /// When the room was last worked out, and the value that was reported.
     room: Option<(f64, u64)>,
     limit_source: Arc<str>,
     next_count: f64,
@@ -123,7 +123,7 @@ impl Follower {
         control.release_where(has_ended);
         let spare = directory::free_bytes(&self.spill.directory).saturating_sub(control.keep_free_bytes.load(Relaxed));
         let mut now = spare.saturating_add(control.disk_bytes()).min(control.max_bytes.load(Relaxed));
-        // What a sparse file has yet to take is in both terms of that sum.
+        // That sum counts a sparse file's unwritten part twice: as free space, and as the spill's.
         if control.has_sparse_files.load(Relaxed) != 0 {
             now = now.min(control.first_room_bytes.load(Relaxed));
         }

@@ -1,4 +1,4 @@
-//! Programs that the library can't get into.
+//! Programs that won't load the preloaded library.
 
 use memwarden_judge::common::text::file_name;
 use std::ffi::OsStr;

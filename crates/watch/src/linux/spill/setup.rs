@@ -34,7 +34,7 @@ pub struct Spill {
     /// Why the command itself won't load the library, though what it starts may.
     pub warning: Option<String>,
     scratch: Scratch,
-    /// By this lock the library can tell that the watcher is alive.
+    /// The library checks this lock to tell whether the watcher is alive.
     _lock: File,
 }
 
@@ -75,7 +75,7 @@ impl Spill {
         }
         let path = control_path(&scratch);
         let mut file = File::options().read(true).write(true).create_new(true).open(&path)?;
-        // Written out, since a store into a hole would be a SIGBUS on a full disk.
+        // Write the zeros out, since a store into a hole would raise SIGBUS on a full disk.
         file.write_all(&vec![0; size_of::<Control>()])?;
         file.try_lock()?;
         let (both, shared) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
@@ -124,7 +124,7 @@ impl Spill {
         self.control.slots().map(|slot| (slot.pid.load(Relaxed), slot.spilled_bytes())).collect()
     }
 
-    /// The job has ended. What it left running may go on spilling, with no word of a lost watcher.
+    /// Call it when the job ends. Processes that it left running may go on spilling, and won't warn of a lost watcher.
     pub fn close(&self) {
         self.control.knows_watcher_is_gone.store(1, Relaxed);
         let _ = std::fs::remove_dir_all(self.scratch.path());

@@ -14,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-/// It does not exist, and is redirected to a path that does. Looking for it shows that redirecting works.
+/// This path does not exist, and is redirected to one that does. Finding it proves that redirection works.
 pub const PROBE: &[u8] = b"/proc/memwarden-probe";
 const SYS_FCHMODAT2: i64 = 452;
 /// A Unix socket's address is its family, and then a path of up to this many bytes.
@@ -34,7 +34,7 @@ pub struct Name {
 enum Follows {
     Always,
     Never,
-    /// Unless this argument has `AT_SYMLINK_NOFOLLOW`, or only if it has `AT_SYMLINK_FOLLOW`.
+    /// `Unless` follows it unless this argument has `AT_SYMLINK_NOFOLLOW`. `If` does only with `AT_SYMLINK_FOLLOW`.
     Unless(usize),
     If(usize),
 }
@@ -47,7 +47,7 @@ pub enum Kind {
     Enter(Name),
     Create(Name),
     Truncate(Name),
-    /// A mode, an owner, a time or an attribute.
+    /// Changes a file's mode, owner, times or extended attributes.
     Describe(Name),
     DescribeOpen,
     /// With the argument that may have `AT_REMOVEDIR`.
@@ -130,7 +130,7 @@ pub fn kind(number: i64) -> Option<Kind> {
 const RENAMEAT: i64 = if cfg!(target_arch = "x86_64") { 264 } else { 38 };
 
 pub enum Decision {
-    /// With its arguments as they now are.
+    /// Run the call, with its arguments as they now are.
     Run,
     Answer(i64),
 }
@@ -140,7 +140,7 @@ pub struct Redirector {
     pub network: Network,
     /// A directory of the rehearsal's own, with a short path.
     pub links: PathBuf,
-    /// All that the job has had.
+    /// Every process that the job has ever had.
     pub processes: HashSet<i32>,
 }
 
@@ -148,7 +148,7 @@ fn base(call: &Call, name: Name) -> i32 {
     name.base.map_or(AT_FDCWD, |index| call.arguments[index] as i32)
 }
 
-/// Empty where the call is about its descriptor.
+/// Reads a call's path. It is empty if the call acts on its descriptor.
 fn text(call: &Call, name: Name) -> io::Result<Vec<u8>> {
     if call.arguments[name.path] == 0 { Ok(Vec::new()) } else { call.tracee.read_text(call.arguments[name.path]) }
 }
@@ -268,7 +268,7 @@ impl Redirector {
         }
         let decision = self.redirect(call, name, |files, path| {
             let (place, writes) = (files.locate(path), flags & O_ACCMODE != O_RDONLY || flags & O_TRUNC != 0);
-            // A real GPU stays out of the rehearsal.
+            // The rehearsal must not open a real GPU.
             if path.as_os_str().as_bytes().starts_with(b"/dev/nvidia") {
                 return Ok("/dev/null".into());
             } else if flags & O_PATH != 0 || !(writes || creates) {
@@ -297,7 +297,8 @@ impl Redirector {
         Ok(decision)
     }
 
-    /// Only a small file is worth a copy for this. For any other original, the call just succeeds.
+    /// Changes a file's metadata. Only a small regular file is copied for this; for other originals the call succeeds
+    /// and does nothing.
     fn describe(&mut self, call: &mut Call, name: Name) -> io::Result<Decision> {
         if name.base.is_some() && text(call, name)?.is_empty() {
             return self.describe_open(call);

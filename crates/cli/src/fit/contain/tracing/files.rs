@@ -1,7 +1,7 @@
 //! The job's own view of the files: the real ones, under a tree of copies that holds all that it has changed.
 //!
 //! Nothing is copied until it is written. To remove or rename an entry, its directory is first *listed*: the copy gets
-//! an empty placeholder for each entry, and is from then on the truth about which names exist.
+//! an empty placeholder for each entry, and from then on the copy decides which names exist.
 
 use super::names::{self, CHANGED, HAS_CHANGES};
 use rustix::fs::{Access, CWD, RenameFlags, access, ioctl_ficlone, renameat_with};
@@ -29,7 +29,7 @@ pub struct Places {
 
 #[derive(Clone)]
 enum Entry {
-    /// The copy is the truth, also about anything below that has no entry.
+    /// The copy replaces the original, as it does for any path below that has no entry of its own.
     Copy,
     /// The contents are at `origin`. A directory may have entries below that add to them.
     Original { origin: PathBuf, has_additions: bool },
@@ -40,7 +40,7 @@ enum Entry {
 pub enum Place {
     Original(PathBuf),
     Copy(PathBuf),
-    /// Ours or the kernel's, and so not redirected.
+    /// A path of the rehearsal's or the kernel's, which is not redirected.
     Direct(PathBuf),
 }
 
@@ -85,7 +85,7 @@ impl Files {
         }
     }
 
-    /// The job's name for a real path. It can learn a copy's, as from `/proc`.
+    /// The job's name for a path among the copies. The job can learn such a path, for example from `/proc`.
     pub fn as_seen(&self, real: &Path) -> Option<PathBuf> {
         let roots = [(&self.places.copies, "/"), (&self.places.shared_memory, SHARED_MEMORY)];
         roots.into_iter().find_map(|(root, seen)| Some(join(Path::new(seen), real.strip_prefix(root).ok()?)))
@@ -112,12 +112,14 @@ impl Files {
         matches!(self.entries.get(path), Some(Entry::Original { has_additions: true, .. }))
     }
 
-    /// Python looks into a directory again only if its time has changed, and only the copy's does.
+    /// A directory with additions gives its copy. Python rereads a directory only if its modification time has changed,
+    /// and only the copy's does.
     pub fn for_examining(&self, path: &Path) -> PathBuf {
         if self.has_additions(path) { self.copy_of(path) } else { self.locate(path).path().to_owned() }
     }
 
-    /// A directory that is open must have all of its entries, and a real path that tells which it is.
+    /// A changed or moved directory is listed first. Once open, it must show all of its entries, and its real path must
+    /// tell which directory it is.
     pub fn for_reading(&mut self, path: &Path) -> io::Result<PathBuf> {
         match self.locate(path) {
             Place::Original(origin) if (origin != path || self.has_additions(path)) && origin.is_dir() => {
@@ -166,7 +168,8 @@ impl Files {
         Ok(())
     }
 
-    /// Fails as a change to the real directory would. Gives the copy, for a file that has no name.
+    /// Prepares a directory for a change, and fails if the real one would refuse it. Returns the copy's path, which
+    /// `O_TMPFILE` needs.
     pub fn for_changing(&mut self, path: &Path) -> io::Result<PathBuf> {
         match self.locate(path) {
             Place::Original(origin) => {
@@ -205,7 +208,7 @@ impl Files {
             ioctl_ficlone(&file, &original).or_else(|_| io::copy(&mut original, &mut file).map(drop))?;
             file.set_modified(metadata.modified()?)?;
         }
-        // The job may write to it as one of its group, and the copy is its own.
+        // The job may have had write access through its group. It owns the copy, so the owner needs that access.
         file.set_permissions(fs::Permissions::from_mode(metadata.mode() | 0o600))?;
         self.entries.insert(path.to_owned(), Entry::Copy);
         Ok(copy)
@@ -238,14 +241,14 @@ impl Files {
             self.list(parent)?;
         }
         match self.locate(path) {
-            // The directories that the rehearsal needs stay.
+            // The job may not remove a directory that the rehearsal needs.
             Place::Direct(_) if self.places.writable.iter().any(|it| it == path) => Err(error(libc::EBUSY)),
             Place::Direct(real) => Ok(real),
             _ => Ok(self.copy_of(path)),
         }
     }
 
-    /// The kernel then knows whether it is empty.
+    /// Lists an original directory, so that the kernel can tell from the copy whether it is empty.
     fn list_if_directory(&mut self, path: &Path) -> io::Result<()> {
         let is_original =
             matches!(self.locate(path), Place::Original(it) if it.symlink_metadata().is_ok_and(|it| it.is_dir()));
@@ -309,7 +312,7 @@ impl Files {
     }
 }
 
-/// `Path::join` would end an empty rest with a slash, which only a directory may have.
+/// Joins two paths. If `rest` is empty, `Path::join` would add a final slash, which only a directory may have.
 fn join(base: &Path, rest: &Path) -> PathBuf {
     if rest.as_os_str().is_empty() { base.to_owned() } else { base.join(rest) }
 }

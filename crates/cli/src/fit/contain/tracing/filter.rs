@@ -9,13 +9,13 @@ use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_TRACE};
 use std::path::PathBuf;
 
 const ARCHITECTURE: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
-/// Where `struct seccomp_data` has each.
+/// The offsets of the fields of `struct seccomp_data`.
 const NUMBER_AT: u32 = 0;
 const ARCHITECTURE_AT: u32 = 4;
 const ARGUMENTS_AT: u32 = 16;
-/// `mseal`. A later call may take a path, so the job is told that this kernel lacks it.
+/// This is `mseal`. A newer call might take a path, so the job is told that this kernel lacks it.
 const LAST_KNOWN_CALL: u32 = 462;
-/// These would reach files past the tracer. Programs do without them on an old kernel.
+/// These calls would reach files without the tracer seeing. Programs have fallbacks, since old kernels lack them.
 const MISSING: [i64; 3] = [libc::SYS_io_uring_setup, libc::SYS_openat2, libc::SYS_open_by_handle_at];
 const FORBIDDEN: [i64; 8] = [
     libc::SYS_mount,
@@ -85,7 +85,7 @@ fn program() -> Vec<sock_filter> {
 /// Contains this process, which is being traced, and all that it starts.
 pub fn enter(writable: &[PathBuf]) -> anyhow::Result<()> {
     rustix::thread::set_no_new_privs(true)?;
-    // It only backs the tracer up, so the job can do without.
+    // Landlock is only a second line of defence behind the tracer, so the job can run without it.
     let _ = landlock::allow_writes_only_in(writable).inspect_err(|error| log::debug!("no Landlock: {error}"));
     let mut steps = program();
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };

@@ -37,11 +37,11 @@ const SYSTEM_CALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
 pub struct Tracer {
     redirector: Redirector,
-    /// Threads that are in a call whose arguments were changed, what those were, and whether it has begun.
+    /// For each thread in a call whose arguments were changed: the original arguments, and whether the call has begun.
     changed: HashMap<i32, (Arguments, bool)>,
     /// gVisor, and Linux before 4.8, stop a call once more before it runs. The probe shows whether this kernel does.
     stops_on_entry: Option<bool>,
-    /// Each thread stops once as it starts, so these are all that have run.
+    /// The threads that have not ended. Each thread stops once as it starts, so none is missed.
     living: HashSet<i32>,
     is_killing: bool,
 }
@@ -49,7 +49,7 @@ pub struct Tracer {
 /// What the containment kept the job from doing.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 pub struct Limits {
-    /// Large files that it opened for writing, and was given to read.
+    /// Large files that the job opened for writing, but got read-only.
     pub uncopied_files: Vec<String>,
     pub refused_addresses: Vec<String>,
 }
@@ -90,7 +90,7 @@ impl Tracer {
         }
         match status >> 16 {
             libc::PTRACE_EVENT_SECCOMP => return self.on_call(tracee),
-            // The new program has registers of its own.
+            // The new program has fresh registers, so there is nothing to restore.
             libc::PTRACE_EVENT_EXEC => {
                 self.changed.remove(&thread);
                 // A thread that calls `exec` takes over its process's number.
@@ -121,7 +121,7 @@ impl Tracer {
         match self.redirector.decide(&mut call) {
             Ok(Decision::Run) if call.arguments == before => tracee.resume(0),
             Ok(Decision::Run) => {
-                // Compiled code counts on its registers after a call.
+                // Compiled code expects the argument registers to survive a call, so they are restored afterwards.
                 self.changed.insert(tracee.0, (before, false));
                 call.run_changed()
             }

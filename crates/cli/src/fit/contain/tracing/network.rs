@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// The agent looks for this path just before an HTTP client connects, whose requests it has limited to reads.
+/// The agent looks up this path just before an HTTP client connects. It has limited that client's requests to reads.
 pub const HTTP_PERMIT: &[u8] = b"/proc/memwarden-http";
 const DNS_PORT: u16 = 53;
 /// With these options, `curl` and `wget` send data.
@@ -19,7 +19,7 @@ const SENDING_OPTIONS: [&str; 9] =
     ["--data", "--form", "--upload", "--request", "--json", "--config", "--post", "--method", "--body"];
 const SENDING_LETTERS: [char; 5] = ['d', 'F', 'T', 'X', 'K'];
 
-/// Each port that the job asked for, and the free one that it got. Another job may be using the first.
+/// Maps each port that the job asked for to the free one that it got, since another job may be using the former.
 #[derive(Clone, Default)]
 pub struct Ports(Arc<Mutex<HashMap<u16, u16>>>);
 
@@ -68,7 +68,7 @@ pub fn write(to: SocketAddr, address: &mut [u8]) {
     }
 }
 
-/// `None` where the kernel can't lend the job's socket.
+/// Duplicates one of the job's sockets. `None` if the kernel doesn't allow that.
 fn borrow(tracee: Tracee, socket: i32) -> Option<OwnedFd> {
     let status = std::fs::read_to_string(format!("/proc/{}/status", tracee.0)).ok()?;
     let process =
@@ -77,13 +77,13 @@ fn borrow(tracee: Tracee, socket: i32) -> Option<OwnedFd> {
     rustix::process::pidfd_getfd(process, socket, PidfdGetfdFlags::empty()).ok()
 }
 
-/// Connecting one sends nothing, and programs do it to learn their own address.
+/// Connecting a UDP socket sends nothing, and programs do it to learn their own address.
 pub fn is_udp(tracee: Tracee, socket: i32) -> bool {
     let mut name = [0u8; 16];
     rustix::fs::getxattr(tracee.link_to(socket), "system.sockprotoname", &mut name).is_ok() && name.starts_with(b"UDP")
 }
 
-/// One that is free on every address. The socket never listens.
+/// Finds a port that is free on every address. The socket used to find it never listens.
 fn free_port() -> io::Result<u16> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None)?;
     rustix::net::bind(&socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))?;
@@ -122,7 +122,8 @@ impl Network {
         Ok((Ipv4Addr::LOCALHOST, free).into())
     }
 
-    /// A socket's own address with the port that the job asked for, if it was given another. PyTorch's store checks.
+    /// A socket's own address with the port that the job asked for, if it was given another. PyTorch's store checks
+    /// that the two agree.
     pub fn own_address(&self, tracee: Tracee, socket: i32) -> Option<Vec<u8>> {
         let real = rustix::net::getsockname(borrow(tracee, socket).filter(|_| !is_udp(tracee, socket))?).ok()?;
         // SAFETY: the address has that many bytes.
@@ -147,7 +148,7 @@ impl Network {
         }
     }
 
-    /// A rank may try its own job's server before that has started.
+    /// The refused addresses, except the job's own servers, which a rank may try before they have started.
     pub fn refused(&self) -> Vec<String> {
         let is_own = |it: &&SocketAddr| self.ports.real(it.port()).is_some() && is_local(it.ip());
         self.refused.iter().filter(|it| !is_own(it) && it.port() != 0).map(SocketAddr::to_string).collect()

@@ -14,7 +14,7 @@ const MAX_LINKS: usize = 40;
 pub struct Resolved {
     /// Absolute, with no symbolic link in it but perhaps the last part.
     pub path: PathBuf,
-    /// The kernel would reach the same place from the job's own words.
+    /// True if the kernel would reach the same place from the path that the job gave.
     pub is_unchanged: bool,
 }
 
@@ -32,7 +32,7 @@ pub fn resolve(files: &Files, tracee: Tracee, base: i32, text: &[u8], follows: b
         match &part[..] {
             b"" | b"." => continue,
             b".." => _ = resolved.path.pop(),
-            // The tracer is another process.
+            // `/proc/self` must mean the job's process, and not the tracer.
             b"self" | b"thread-self" if resolved.path == Path::new("/proc") && (follows || !rest.is_empty()) => {
                 resolved.path.push(tracee.0.to_string())
             }
@@ -66,7 +66,7 @@ fn parent(path: &Path) -> PathBuf {
     path.parent().unwrap_or(path).to_owned()
 }
 
-/// Last first.
+/// Splits a path into its components, last first.
 fn parts(text: &[u8]) -> Vec<Vec<u8>> {
     text.rsplit(|byte| *byte == b'/').map(<[u8]>::to_vec).collect()
 }

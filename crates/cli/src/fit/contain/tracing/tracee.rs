@@ -110,7 +110,7 @@ impl Tracee {
         Ok(Call { tracee: self, number: number as i64, arguments, registers, free_from })
     }
 
-    /// After a call whose arguments were changed.
+    /// Restores the original arguments, after a call that ran with changed ones.
     pub fn restore(self, arguments: Arguments) -> io::Result<()> {
         let mut call = self.call()?;
         call.arguments[machine::OVERWRITTEN..].copy_from_slice(&arguments[machine::OVERWRITTEN..]);
