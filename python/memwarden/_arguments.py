@@ -21,10 +21,10 @@ def threshold(name: str, value: object) -> float:
     return number
 
 
-def steps(name: str, value: object, *, minimum: int) -> int:
+def steps(name: str, value: object, *, minimum: int, unit: str = "steps") -> int:
     number = _number(name, value)
     if not math.isfinite(number) or (number > minimum and not number.is_integer()):
-        raise ValueError(f"{name} must be a whole number of steps, got {value}")
+        raise ValueError(f"{name} must be a whole number of {unit}, got {value}")
     return min(max(minimum, int(number)), MAX_STEPS)
 
 

@@ -47,7 +47,7 @@ class Guard:
         if (save is not None or load is not None) and not (callable(save) and callable(load)):
             raise TypeError(f"save and load must both be functions that take a directory, got {save!r} and {load!r}")
         self._save, self._load = save, load
-        self._save_bytes = _arguments.steps("save_bytes", save_bytes, minimum=0)
+        self._save_bytes = _arguments.steps("save_bytes", save_bytes, minimum=0, unit="bytes")
         self._rescue: Any = None
         settings = ram_threshold, vram_threshold, check_every_steps, repeat_warning_steps
         self._monitor = Monitor(*settings, forecast=forecast, out=out, log_peaks=log_peaks, reset_peaks=reset_peaks)
