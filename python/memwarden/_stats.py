@@ -88,7 +88,7 @@ class Stats:
         )
         if self.measured_memory_gb:
             _log.info(
-                "Measured peak: the process grew by %.3f GB, with all that the caller made or kept (counted: %.3f GB)",
+                "Measured peak: the process grew by %.3f GB, including what the caller allocated (counted: %.3f GB)",
                 self.measured_memory_gb,
                 self.max_memory_gb,
             )

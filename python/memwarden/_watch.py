@@ -24,7 +24,10 @@ def _agents() -> list[Any]:
         return [own_agent]
     name = f"{_SUPERVISOR_AGENT}.api"
     if not find_spec(name) or import_module(name).VERSION != own_agent.VERSION:
-        raise ImportError("the `memwarden` that runs this job is of another release than the package; install one")
+        raise ImportError(
+            "the `memwarden` command that runs this job is from another release than the Python package; "
+            "install the same release of both"
+        )
     return [import_module(name), own_agent]
 
 

@@ -47,7 +47,7 @@ pub fn largest_size(wanted: u64, free_bytes: u64) -> Result<u64, String> {
     match wanted.min(free_bytes / FREE_BYTES_PER_SIZE) {
         _ if wanted < MIN_LARGEST => Err(format!("the largest size must be at least 16 KiB, got {wanted} bytes")),
         size if size < MIN_LARGEST => {
-            Err(format!("only {} is free, too little to measure in", format_size(free_bytes)))
+            Err(format!("only {} is free, too little for the test buffers", format_size(free_bytes)))
         }
         size => Ok(1 << size.ilog2()),
     }

@@ -105,7 +105,7 @@ fn slurm_limits_the_job_above_the_task() {
 fn systemd_memory_high_comes_before_max() {
     let layout = Layout::new("0::/user.slice\n", V2_MOUNT);
     layout.v2("user.slice", 8 * GIB, GIB).write("sys/fs/cgroup/user.slice/memory.high", 6 * GIB);
-    layout.shows(6 * GIB, GIB, "cgroup v2 /user.slice, memory.high, which stalls");
+    layout.shows(6 * GIB, GIB, "cgroup v2 /user.slice, memory.high, which throttles");
 }
 
 #[test]

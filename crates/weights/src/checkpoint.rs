@@ -112,8 +112,11 @@ impl Checkpoint {
         let chosen = self.tensors().zip(&self.places).filter(|(tensor, _)| absent.remove(tensor.name));
         let places = chosen.map(|(_, place)| *place).collect();
         if let Some(name) = names.iter().find(|name| absent.contains(name.as_str())) {
-            let more =
-                if absent.len() > 1 { format!(", nor {} more of the names", absent.len() - 1) } else { String::new() };
+            let more = if absent.len() > 1 {
+                format!(", and lacks {} more of the names given", absent.len() - 1)
+            } else {
+                String::new()
+            };
             return Err(Error::refused(&self.path, format!("it has no tensor {}{more}", quoted(name))));
         }
         self.places = places;

@@ -127,7 +127,10 @@ fn from_index(path: &Path) -> Result<Located> {
     let refuse = |cause: String| Error::refused(path, cause);
     let (file, metadata) = open_regular(path)?;
     if metadata.len() > MAX_HEADER_BYTES {
-        return Err(refuse(format!("it is larger than the {} bytes of an index", format_count(MAX_HEADER_BYTES))));
+        return Err(refuse(format!(
+            "it is too large for an index: the limit is {} bytes",
+            format_count(MAX_HEADER_BYTES)
+        )));
     }
     let mut json = Vec::new();
     file.take(MAX_HEADER_BYTES).read_to_end(&mut json).map_err(|cause| Error::io(path, cause))?;

@@ -108,7 +108,7 @@ fn header_length(start: &[u8], file_length: u64) -> std::result::Result<u64, Str
     let claimed = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
     let cause = match claimed {
         None => format!("it is truncated: it has only {file_length} bytes"),
-        Some(0) => "it starts with zeros, as a download does that was allocated but never written".to_owned(),
+        Some(0) => "it starts with zeros, like a download that was allocated but never written".to_owned(),
         Some(bytes) if bytes > MAX_HEADER_BYTES => format!(
             "it claims a header of {} bytes, and a safetensors header has at most {}",
             format_count(bytes),

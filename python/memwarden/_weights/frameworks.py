@@ -58,7 +58,7 @@ class Framework:
             if spelled in (_NAMES[code], code.lower(), code.lower().replace("f", "fp", code[0] == "F")):
                 return code
         choices = ", ".join(_NAMES[code] for code in targets)
-        raise ValueError(f"dtype must be one of {choices}, got {dtype!r}; make other types in `quantize`")
+        raise ValueError(f"dtype must be one of {choices}, got {dtype!r}; use `quantize` to convert to other types")
 
     def require(self, code: str, name: str, path: str | os.PathLike[str]) -> None:
         """Refuses a tensor whose dtype this framework lacks."""
@@ -72,7 +72,9 @@ class Framework:
         if code != "F4":
             return shape
         if not shape or shape[-1] % 2:
-            raise ValueError(f"{os.fspath(path)}: tensor {name!r} is F4 {list(shape)}, and torch needs even rows")
+            raise ValueError(
+                f"{os.fspath(path)}: tensor {name!r} is F4 {list(shape)}, but torch needs an even last dimension"
+            )
         return (*shape[:-1], shape[-1] // 2)
 
     def wrap(self, block: Block, dtype: Any, shape: Shape) -> Any:

@@ -151,7 +151,10 @@ def _targets(
             continue
         for other in (other for target in targets for other in target.slots):
             if other.module is slot.module and other.attribute == slot.attribute:
-                raise ValueError(f"{os.fspath(path)}: {other.name!r} and {slot.name!r} differ, but are one module's")
+                raise ValueError(
+                    f"{os.fspath(path)}: {other.name!r} and {slot.name!r} differ in the checkpoint, "
+                    "but name the same tensor of one shared module"
+                )
         if targets:
             _log.warning("untying %s from %s, since they differ in %s", slot.name, targets[0].slots[0].name, path)
         targets.append(Target(number, checkpoint.describe(number)[1], [slot], slot.tensor.is_meta or bool(targets)))
@@ -164,7 +167,9 @@ def _targets(
 def _stacked(tied: list[Slot], stack: dict[Piece, int], checkpoint: Checkpoint, path: str | os.PathLike[str]) -> Target:
     name, shape, kinds = tied[0].name, tuple(tied[0].tensor.shape), next(iter(stack)).kinds
     if len(stack) != shape[0] * kinds or max(piece.expert for piece in stack) >= shape[0]:
-        counts = f"{shape[0] * kinds} matrices of {shape[0]} experts, and the checkpoint has {len(stack)} for it"
+        counts = (
+            f"{shape[0] * kinds} matrices of {shape[0]} experts, and the checkpoint has {len(stack)} matrices for it"
+        )
         raise ValueError(f"{os.fspath(path)}: {name!r} can't be loaded: it stacks {counts}")
     pieces = [(number, checkpoint.describe(number)[1], piece.place_in(shape)) for piece, number in stack.items()]
     return Target(*pieces[0][:2], tied, tied[0].tensor.is_meta, pieces=pieces)

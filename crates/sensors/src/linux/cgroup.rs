@@ -84,7 +84,7 @@ impl Cgroup {
             Version::V2 => {
                 self.swap_limit = self.setting("memory.swap.max")?;
                 match (self.setting("memory.max")?, self.setting("memory.high")?) {
-                    (max, high) if high < max => (high, format!("cgroup v2 {name}, memory.high, which stalls")),
+                    (max, high) if high < max => (high, format!("cgroup v2 {name}, memory.high, which throttles")),
                     (max, _) => (max, format!("cgroup v2 {name}")),
                 }
             }

@@ -114,7 +114,7 @@ impl Process {
         status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
     }
 
-    /// Reads anonymous bytes from `statm`, which counts mapped files and shared memory together, apart from those.
+    /// Reads anonymous bytes from `statm`: the resident size, less mapped files and shared memory.
     pub fn anon_bytes(statm: &File) -> Option<u64> {
         let mut buffer = [0; 128];
         let length = statm.read_at(&mut buffer, 0).ok()?;

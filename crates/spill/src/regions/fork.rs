@@ -33,12 +33,12 @@ pub fn after_fork(is_child: bool, keeps_large_blocks: bool) {
 impl Regions {
     fn begin_child(&mut self) {
         if self.table.all().iter().any(|region| region.is_shared()) {
-            sys::abort("memwarden: error: the kernel refused a forked process its own view of spilled memory\n");
+            sys::abort("memwarden: error: --spill could not give a forked process a private copy of spilled memory\n");
         }
         while let Some(region) = self.table.all().iter().copied().find(|region| region.wipes_on_fork) {
             // SAFETY: the job has asked for zeros here.
             if unsafe { self.clear_in_ram(&region) }.is_err() {
-                sys::abort("memwarden: error: the kernel refused a forked process the zeros of MADV_WIPEONFORK\n");
+                sys::abort("memwarden: error: --spill could not clear MADV_WIPEONFORK memory in a forked process\n");
             }
         }
     }

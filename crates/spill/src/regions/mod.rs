@@ -221,7 +221,10 @@ impl Regions {
 
     /// The range has been unmapped, or something else has been mapped there.
     pub fn forget(&mut self, range: &Range<usize>) {
-        let indices = self.table.isolate(range).unwrap_or_else(|| sys::abort("memwarden: error: too many mappings\n"));
+        let indices = self
+            .table
+            .isolate(range)
+            .unwrap_or_else(|| sys::abort("memwarden: error: --spill has too many mappings to track\n"));
         for index in indices.clone() {
             let region = self.table.all()[index];
             if let View::Shared(place) = region.view {

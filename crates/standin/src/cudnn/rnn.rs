@@ -126,7 +126,7 @@ export!(
         reserve: Out<usize>,
     ) {
         notes::assume(
-            "cuDNN's recurrent layers keep each gate and state of each time step, and as much again to work in",
+            "cuDNN's recurrent layers keep each gate and state of each time step, plus as much for a workspace",
         );
         let (network, steps) = (network(descriptor)?, descriptors().steps.get(&sequences).copied().unwrap_or(0));
         let values = GATES[network.cell] + 1 + usize::from(network.cell == LSTM);

@@ -67,7 +67,7 @@ impl Communicator {
         cards.sort();
         cards.dedup();
         if cards.len() < ranks {
-            return Err(refusal("NCCL ranks that share a device, and nor can a real one", INVALID_USAGE));
+            return Err(refusal("NCCL ranks that share a device, which real NCCL refuses too", INVALID_USAGE));
         }
         Ok(this)
     }

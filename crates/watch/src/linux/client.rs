@@ -67,7 +67,7 @@ fn hand_over((mut child, stream): (Child, UnixStream), launch: &Launch) -> io::R
     let _ = child.wait();
     match answer.unwrap_or_default().as_str() {
         STARTED => Ok(()),
-        "" => Err(io::Error::other("it gave no answer, so it may be of another release")),
+        "" => Err(io::Error::other("it gave no answer, so it may be from another release of memwarden")),
         reason => Err(io::Error::other(reason.to_owned())),
     }
 }

@@ -24,8 +24,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 /// An interpreter that has run for this long would have said hello.
 const AGENT_CONNECTS_WITHIN_S: f64 = 2.0;
-const NO_AGENT: &str = "the agent never connected (Python before 3.10, -I, -E, -S, or another user), so there are no \
-                        steps or variable names; if a script starts Python, `pip install memwarden` for that Python";
+const NO_AGENT: &str = "the agent never connected, so there are no steps or variable names (it can't start in Python \
+                        before 3.10, with -I, -E or -S, or as another user); if a shell script starts the job, \
+                        `pip install memwarden` in the job's environment";
 
 /// The parts of the watcher that can fail without stopping the others. Each pool can too.
 #[derive(Clone, Copy, PartialEq)]

@@ -21,7 +21,8 @@ const SURVEY_TIMEOUT: Duration = Duration::from_millis(200);
 /// This wait is longer, since the survey can't be recorded later once the job has ended. It delays the exit.
 const LAST_SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
 const NOT_WAKEABLE: &str = "a process can't be woken safely (its temporary directory is noexec, it uses namespaces, or \
-                            its Python is free-threaded), so it gives a census only at steps and DataLoader fetches";
+                            its Python is free-threaded), so its variables are measured only at steps and \
+                            DataLoader fetches";
 
 /// The tracer and the surveyor are started when first needed, which for a healthy job is mostly never.
 pub struct Executor {

@@ -45,7 +45,8 @@ impl Stacks {
             ..Config::default()
         };
         let attach = || PythonSpy::new(pid as py_spy::Pid, &config).map_err(|error| error.root_cause().to_string());
-        let outcome = unless_torn(|| Some(attach())).unwrap_or_else(|| Err("they change too fast".into()));
+        let outcome = unless_torn(|| Some(attach()))
+            .unwrap_or_else(|| Err("every attempt failed, perhaps as they changed during the read".into()));
         let spy = outcome.map_err(|reason| {
             *failures += 1;
             (*failures == MAX_FAILURES).then_some(reason)

@@ -94,7 +94,7 @@ pub fn summarise(path: &Path, mut each: impl FnMut(&Event, &Summary)) -> Result<
         summary.outcome = Outcome::Running;
     } else if summary.end.is_none() {
         if reader.is_torn() {
-            summary.note("the recording is torn within its last event; all before that was read");
+            summary.note("the recording's last event is torn (only partly written); all earlier events were read");
         }
         if summary.causes.is_empty() && summary.stopped_near_limit().is_some() {
             diagnose_after_the_fact(path, &mut summary)?;

@@ -84,7 +84,7 @@ def find(budget: Budget, collecting: bool) -> list[tuple[Any, float]] | None:
         # Little garbage among young objects says nothing about old ones, unless the collector is off and none has aged.
         if old_fit or not collecting or len(found) > PROBE:
             return found
-        link.log("garbage was not counted: little is young, and listing old objects would exceed the memory budget")
+        link.log("garbage was not counted: few young objects are garbage, and the old ones are too many to list")
         return None
     except BudgetExceeded as limit:
         link.log(f"garbage was not counted: the search took too much of {limit}")

@@ -320,7 +320,8 @@ class RescuedRun:
         if self.skipped:
             captured["data"].update(workers={}, ahead={}, order=None)
             inexact_reasons.append(
-                "it was saved in an epoch that it had resumed itself, so random augmentation differs"
+                "it was saved during an epoch that the script had resumed from its own checkpoint, "
+                "so random augmentation differs"
             )
         for reason in [*self.tracker.inexact_reasons(), *inexact_reasons]:
             report.inexact_resume(reason)

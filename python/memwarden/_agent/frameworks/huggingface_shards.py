@@ -31,7 +31,7 @@ FUNCTIONS = {
 def why_unsafe(trainer: Any) -> str | None:
     module, advice = sys.modules["transformers.trainer"], "can run out of memory or hang; keep `save_steps` low"
     if trainer.is_deepspeed_enabled:
-        return f"DeepSpeed's save gathers and waits across ranks, so near a limit it {advice}"
+        return f"DeepSpeed's save gathers state and waits for every rank, so near a limit it {advice}"
     if not trainer.is_fsdp_enabled:
         is_sharded = any(type(it).__name__ == "DTensor" for it in trainer.model.parameters())
         if is_sharded or getattr(trainer, "is_fsdp_xla_enabled", False):

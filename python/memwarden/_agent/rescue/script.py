@@ -70,7 +70,7 @@ class Script:
         assert self.tracker is not None
         difference = data_check.difference(before, now) if before and now else None
         if now and saved["data"].get("selection", self.tracker.selection) != self.tracker.selection:
-            difference = "it has been split into other rows"
+            difference = "its split now selects different rows"
         self.session.stop_if_data_differs(difference)
         if not (difference or (before and now and data_check.is_conclusive(before, now))):
             report.note("memwarden can't tell whether the resumed job has the same training data as before")

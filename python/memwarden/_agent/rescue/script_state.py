@@ -125,7 +125,7 @@ class ScriptState:
                     grown[name] = id(value)
         # Lists that are filled side by side, as of predictions and labels, must stay as long as each other.
         for name, address in grown.items() if has_lost_a_collection else ():
-            left_out[name] = "it grew beside one that is too large"
+            left_out[name] = "it grew too, and another collection in the same object is too large to save"
             writer.variables.pop(address, None)
             del kept[name]
         snapshot["variables"] += kept.values()
@@ -161,7 +161,9 @@ class ScriptState:
     def _restore_variable(self, key: Key, value: Any, is_in_place: bool) -> None:
         owner, name = self.owners[key[0]], key[1]
         if type(value) in SCALARS and key in self.unrestored:
-            return report.inexact_resume(f"`{owner.label(name)}` starts afresh, with what could not be saved beside it")
+            return report.inexact_resume(
+                f"`{owner.label(name)}` starts afresh, since it is used with a variable that was not saved"
+            )
         self.always.add(key)
         present: Any = owner.state().get(name, self) if name != WHOLE_STATE else self
         if present is value:

@@ -40,7 +40,7 @@ def begin(
     `own_checkpoint` is the path that the script itself would resume from.
     """
     if (plan := state.read_plan()) is None:
-        link.log(f"rescue has no plan, so it leaves {trainer} alone")
+        link.log(f"rescue could not read its plan file, so it will not save {trainer}")
         return None
     ranks = Ranks()
     rank = ranks.rank if ranks.dist else os.environ.get("RANK", "0")

@@ -160,7 +160,8 @@ pub fn enter(
             std::fs::write(format!("/proc/self/{file}"), text).context("no user namespace")?;
         }
     }
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).context("no mounts of its own")?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .context("its mounts can't be made private")?;
     for point in mounts.iter().filter(|it| !it.starts_with("/proc")) {
         // A failure is harmless if the mount can't be reached from here, since the job can't reach it either.
         if let Err(error) = remount(point, MountFlags::RDONLY)

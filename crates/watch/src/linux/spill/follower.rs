@@ -92,8 +92,8 @@ impl Follower {
         if bytes > 0 && declared.is_some() {
             let source = &reading.limit_source;
             facts.push(Fact::Note(format!(
-                "the kernel knows nothing of this limit ({source}), so spilled pages stay in RAM until it needs them, \
-                 and a scheduler that polls resident size will count them"
+                "the kernel does not enforce this limit ({source}), so spilled pages stay in RAM until the kernel \
+                 needs the room; a scheduler that polls resident size will count them"
             )));
         }
         let largest =
@@ -162,7 +162,7 @@ impl Follower {
                 format!("it would pass --spill-max ({})", format_size(control.max_bytes.load(Relaxed)))
             }
             Refusal::DiskFull => format!(
-                "the disk of {directory} is too full ({} of it is left to the job's own files)",
+                "the disk of {directory} is too full ({} is kept free for the job's own files)",
                 format_size(control.keep_free_bytes.load(Relaxed))
             ),
             Refusal::FileSizeLimit => "its file would pass the limit on file size (ulimit -f)".to_owned(),

@@ -24,7 +24,7 @@ pub fn why_not_preloaded(program: &OsStr) -> Option<String> {
     } else {
         return None;
     };
-    Some(format!("{} {why}, so its own memory can't spill; that of programs that it starts can", path.display()))
+    Some(format!("{} {why}, so its own memory can't spill; the programs that it starts still can", path.display()))
 }
 
 fn find(program: &OsStr) -> Option<PathBuf> {

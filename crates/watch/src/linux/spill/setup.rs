@@ -45,7 +45,7 @@ impl Spill {
             return Err("it is built only for x86-64 and ARM64".to_owned());
         }
         if let Some(sanitizer) = programs::preloaded_sanitizer() {
-            return Err(format!("{sanitizer} in LD_PRELOAD allows no library before it"));
+            return Err(format!("{sanitizer} must come first in LD_PRELOAD, and so must the library that spills"));
         }
         let reading = host.read().map_err(|error| error.to_string())?;
         let usage_file = host.usage_file().ok_or("this kernel does not say what the cgroup's memory is used for")?;
