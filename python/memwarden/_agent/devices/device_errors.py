@@ -15,14 +15,12 @@ from typing import TYPE_CHECKING, Any
 from ..core import link
 from ..core.frames import MAX_FRAMES, Frames, place, stack
 from ..progress import steps
-from . import cuda_graphs, readings
+from . import cuda_graphs, oom_handlers, readings
 from .accelerator import accelerator
 
 if TYPE_CHECKING:
     from ..core.protocol import DeviceError, DeviceErrorReport
 
-# Libraries that provoke the error on purpose, to find a batch size.
-BATCH_SIZE_FINDERS = ("/accelerate/utils/memory.py", "/tuner/batch_size_scaling.py", "/toma/", "/autobatch.py")
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # The first few errors are the likeliest to matter, so each is reported.
 ALWAYS_REPORTED = 3
@@ -149,7 +147,7 @@ def _report(error: BaseException, frames: Frames) -> None:
         "allocated_bytes": figures["allocated"],
         "cached_bytes": max(0, figures["reserved"] - figures["allocated"]),
         "graph_bytes": cuda_graphs.idle_bytes(index, figures["reserved"], at_error=False),
-        "probing": any(finder in file for file, _, _ in frames for finder in BATCH_SIZE_FINDERS),
+        "probing": any(oom_handlers.is_batch_size_finder(file) for file, _, _ in frames),
         "allocator_variable": _allocator_variable(device.kind),
     }
     if not facts["probing"]:

@@ -6,26 +6,21 @@ The library calls `_ask` and `_tell` on a thread of its own while the allocator 
 from __future__ import annotations
 
 import ctypes
-import dis
 import os
-import re
 import sys
 import threading
-from functools import lru_cache
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from ..core import link
 from ..core.frames import MAX_FRAMES, stack
 from ..progress import steps
-from . import device_errors, readings
+from . import readings
+from .oom_handlers import catching_frame
 
 if TYPE_CHECKING:
     from ..core.protocol import Allocator
 
-# Code that handles OOM errors names their class, calls a function that recognizes them, or matches their text.
-_HANDLER_NAME = re.compile(r"OutOfMemory|(?i:(^|_)oom(_error)?$|out_of_memory)|should_reduce_batch_size")
-_HANDLER_TEXT = re.compile(r"(cuda )?(error: )?out of memory\.?", re.IGNORECASE)
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)
 # What the allocating thread is doing, as the library numbers it.
 OTHER, HANDLING_ERRORS, OPTIMIZER_STEP = range(3)
@@ -54,25 +49,6 @@ def _note(text: str) -> None:
         _noted.add(text)
 
 
-@lru_cache(maxsize=1024)
-def _handled_ranges(code: CodeType) -> list[range]:
-    """The instructions from which an OOM error may reach code that is written for it."""
-    texts = (it for it in code.co_consts if type(it) is str)
-    names = code.co_names + code.co_freevars
-    is_finder = any(finder in code.co_filename for finder in device_errors.BATCH_SIZE_FINDERS)
-    if not (is_finder or any(map(_HANDLER_NAME.search, names)) or any(map(_HANDLER_TEXT.fullmatch, texts))):
-        return []
-    # Before 3.11 there is no table of handlers.
-    entries = None if is_finder else getattr(dis.Bytecode(code), "exception_entries", None)
-    return [range(len(code.co_code))] if entries is None else [range(it.start, it.end) for it in entries]
-
-
-def _handler(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and not any(frame.f_lasti in it for it in _handled_ranges(frame.f_code)):
-        frame = frame.f_back
-    return frame
-
-
 def _working_frames() -> list[FrameType]:
     """The asking thread's frame and the main thread's, to which autograd and DataParallel pass their errors."""
     threads = dict.fromkeys((_asking_thread or 0, threading.main_thread().ident or 0))
@@ -88,7 +64,7 @@ def _ask(thread: int) -> int:
     global _asking_thread
     _asking_thread = thread
     frames = _working_frames()
-    if frame := next(filter(None, map(_handler, frames)), None):
+    if frame := next(filter(None, map(catching_frame, frames)), None):
         place = f"`{frame.f_code.co_name}` in {os.path.basename(frame.f_code.co_filename)}"
         _note(f"{place} handles out-of-memory errors itself, so device memory does not spill within it")
         return HANDLING_ERRORS
@@ -126,12 +102,12 @@ def _add_figures(index: int, allocator: Allocator) -> None:
         return
     allocator["spilled"] = figures[0]
     # PyTorch refuses an allocation above the memory fraction without asking the device, so it can't spill.
-    if allocator.get("allowed") is None and _handler(sys._getframe()) is None:
+    if allocator.get("allowed") is None and catching_frame(sys._getframe()) is None:
         allocator["spill_room"] = figures[1]
 
 
 def _give_back() -> None:
     cuda = sys.modules["torch.cuda"]
-    handles_errors, has_stepped = _handler(sys._getframe()) is not None, steps.count.step > 0
+    handles_errors, has_stepped = catching_frame(sys._getframe()) is not None, steps.count.step > 0
     if _library.memwarden_spill_between_steps(handles_errors, has_stepped) and cuda.is_initialized():
         cuda.empty_cache()

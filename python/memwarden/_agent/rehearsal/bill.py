@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..core import sources
+from ..devices import oom_handlers
 from . import compilers, findings, holders, host_pages, labels, lifetimes, native
 from .native import PEAK, SERIAL, STEP, shared
 
@@ -22,9 +21,6 @@ if TYPE_CHECKING:
 
 # What a block can be named, by the number that the stand-in keeps for it.
 PURPOSES: tuple[Use | None, ...] = (None, "parameters", "gradients", "optimizer", "engine_weights", "kv_cache")
-# A frame in one of these files, or in a file with one of these words, catches an OOM error and tries less.
-BATCH_SIZE_FINDERS = ("/accelerate/utils/memory.py", "/tuner/batch_size_scaling.py", "/toma/")
-OOM_WORDS = ("OutOfMemoryError", "out of memory")
 # A loss may leave out a position of the logits, and the allocator may round a block up.
 LOGITS_TOLERANCE = 0.03
 # `fit` may be stopped at any moment, so a peak is reported whenever it has risen by this factor.
@@ -147,10 +143,11 @@ def name_blocks(use: Use, tensors: Iterable[Any]) -> None:
     _reported.clear()
 
 
-@cache
-def _handles_oom(file: str) -> bool:
-    text = "" if sources.is_installed(file) else "".join(linecache.getlines(file))
-    return any(it in text for it in OOM_WORDS) or any(it in file for it in BATCH_SIZE_FINDERS)
+def _handles_oom(code: CodeType) -> bool:
+    """A library's other handlers may skip the batch, and the job would then only seem to fit."""
+    file = code.co_filename
+    is_meant = not sources.is_installed(file) or oom_handlers.is_batch_size_finder(file)
+    return is_meant and bool(oom_handlers.handled_ranges(code))
 
 
 def _parts(index: int, peak: Peak) -> list[tuple[Use, str, int]]:
@@ -188,7 +185,7 @@ def report() -> None:
             "input": peak.input and {**peak.input, "is_reused": peak.input["is_reused"] or peak.is_input_reused()},
             "logits": peak.logits,
             "frames": frames,
-            "handles_oom": any(_handles_oom(file) for file, _, _ in frames),
+            "handles_oom": any(_handles_oom(code) for code, _ in peak.stack),
             "parts": _parts(index, peak),
         }
         findings.tell({"device": finding})
