@@ -42,7 +42,7 @@ mod linux {
     use std::sync::mpsc;
     use std::time::Duration;
 
-    /// The job is not our child, so its end is looked for.
+    /// The job is not our child, so we poll for its end.
     const LOOK_EVERY: Duration = Duration::from_millis(250);
     const BLIND_SPOTS: &str = "attached from outside, so these can't be seen: memory before now, steps, \
         variable names, and the exit status; `memwarden run` sees them";
@@ -52,7 +52,7 @@ mod linux {
         // The open file stays with this process even if its number is used again.
         let stat = Process(pid).open("stat").filter(alive);
         let stat = stat.with_context(|| format!("no process {pid} is running, or it is hidden from this user"))?;
-        // A nohup's ignored hang-up must stay ignored, though blocking would keep it.
+        // Under `nohup`, SIGHUP must stay ignored. A blocked signal is queued even when it is ignored, so leave it out.
         let leaving: Vec<_> = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]
             .into_iter()
             .filter(|&signal| signal != libc::SIGHUP || !ignores(signal))

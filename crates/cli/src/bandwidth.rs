@@ -8,7 +8,7 @@ use memwarden_sensors::{Devices, measure_host_copies};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-/// Its last line is a report, or else says what is missing. The working directory is kept off the import path.
+/// This script's last line is a report, or says what is missing. It keeps the working directory off the import path.
 const MEASURE: &str = "
 import sys
 sys.path[:] = filter(None, sys.path)

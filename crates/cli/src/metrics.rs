@@ -14,7 +14,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// A newcomer pushes out the oldest, so idle clients can't keep a scrape waiting.
+/// A new client replaces the oldest, so idle clients can't keep a scrape waiting.
 const MAX_CLIENTS: usize = 32;
 /// Prometheus's own default for a scrape.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);

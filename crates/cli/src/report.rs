@@ -46,7 +46,7 @@ pub fn or_latest(directories: &[PathBuf]) -> anyhow::Result<Vec<PathBuf>> {
 
 pub fn write_page(path: &Path, job: &Job) -> anyhow::Result<()> {
     let write = || {
-        // `report --html rec/*` is an easy slip.
+        // Never overwrite a recording, which `report --html rec/*` would do by mistake.
         anyhow::ensure!(!path.is_file() || recording::Reader::open(path).is_err(), "it is a recording");
         Ok(std::fs::write(path, page::page(job))?)
     };

@@ -1,5 +1,5 @@
-//! The watcher that a callback, `Guard`, a notebook or a Ray worker starts: that of `run`, beside the job and not
-//! above it. It lasts until every process that joined it has left or died, and so outlives an OOM kill.
+//! The watcher that a callback, `Guard`, a notebook or a Ray worker starts. It is the same as `run`'s, but is not the
+//! job's parent. It runs until every process that joined it has left or died, so it outlives an OOM kill.
 
 use crate::run::{inherited, signals};
 use crate::session::{Audience, Session};
@@ -32,7 +32,7 @@ const POLL: Duration = Duration::from_millis(100);
 
 /// Tells the process that started it on standard output whether it could start.
 pub fn main() -> ExitCode {
-    // Signals are for the job. When they end it, this process has its verdict to give.
+    // Signals are meant for the job. If one ends the job, this process must survive to explain it.
     signals::block_all();
     let started = start();
     let answer = started.as_ref().map_or_else(|error| format!("{error:#}"), |_| STARTED.to_owned());
@@ -157,7 +157,7 @@ impl Members {
         }
     }
 
-    /// Until a member may have ended. Says whether somebody is calling.
+    /// Waits until a member may have ended. Returns whether a connection is waiting.
     fn wait(&self, listener: &UnixListener) -> bool {
         let pidfds = self.present.values().filter_map(|member| member.pidfd.as_ref().map(AsFd::as_fd));
         let descriptors = [listener.as_fd()].into_iter().chain(pidfds);

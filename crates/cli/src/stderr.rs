@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::mpsc;
 use std::time::Duration;
 
-/// More messages than a job gets in its life. Beyond them, nobody is reading.
+/// No job gets this many messages. If the queue fills, nobody is reading it.
 const MAX_QUEUED: usize = 256;
 
 enum Item {
@@ -52,7 +52,7 @@ impl Stderr {
     }
 }
 
-/// Only a file can be read back.
+/// Whether standard error ends in the middle of a line. It is `None` unless that is a file, which can be read back.
 fn is_within_a_line() -> Option<bool> {
     const PATH: &str = "/proc/self/fd/2";
     let (length, mut last) = (std::fs::metadata(PATH).ok().filter(|it| it.is_file())?.len(), *b"\n");

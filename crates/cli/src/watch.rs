@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// Looks live, and costs little on a network file system.
+/// This is often enough to look live, and costs little on a network file system.
 const REFRESH: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]

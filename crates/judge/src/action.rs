@@ -14,7 +14,7 @@ pub enum Action {
     Survey {
         copied_pages: bool,
     },
-    /// Ask each of these processes that has an agent, and record which those were.
+    /// Ask for a census from each of these processes that has an agent, and record which were asked.
     Census {
         pool: PoolId,
         pids: Vec<u32>,
@@ -47,25 +47,25 @@ pub enum Action {
     Save {
         reason: String,
     },
-    /// Find each one's source line, and record them as the job's causes.
+    /// Find each diagnosis's source line, and record them all as the job's causes.
     Explain(Vec<Diagnosis>),
 }
 
-/// How to catch a process in the act of allocating.
+/// How to capture a process's stack while it allocates.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TracePlan {
     pub poll: Duration,
     /// The least rise that is worth reading a stack.
     pub min_rise: u64,
-    /// The trace ends after this long with no rise,
+    /// The trace ends after this long with no rise.
     pub idle_timeout: Duration,
-    /// or this long in all.
+    /// The trace ends after this long in any case.
     pub timeout: Duration,
-    /// It is recorded each time that it has gained this much, for the job may die next, and the watcher with it.
+    /// The trace is recorded after each gain of this size, because the job and the watcher may be killed at any moment.
     pub record_every: Option<u64>,
-    /// Once this much has risen in steps too small to be caught, it goes on at the finest pace.
+    /// After this many bytes of rises that were too small to capture, the trace switches to its fastest polling.
     pub finest_after: u64,
-    /// It is still of use after a trace that is under way.
+    /// The trace is still useful if it has to wait for another one to finish.
     pub can_wait: bool,
 }
 

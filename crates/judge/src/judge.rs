@@ -81,7 +81,7 @@ impl Judge {
         findings
     }
 
-    /// Takes every reading of the host, since a jump is over before it is a sample. These are not recorded.
+    /// Takes every reading of the host, because a jump may be over before the next sample. Readings are not recorded.
     pub fn observe_reading(&mut self, t: f64, used: u64, limit: u64, headroom: u64) -> Option<Action> {
         self.jumps.observe(t, used, limit, headroom)
     }
@@ -94,7 +94,7 @@ impl Judge {
             return [rescue.unwrap_or_default(), self.investigator.decide(t, context)].concat();
         }
         match self.ending {
-            // What is still there after a death is other programs'.
+            // Memory that is still in use after the job's death belongs to other programs.
             Ending::Survey if ran_out_of_host_memory(context) => {
                 self.ending = Ending::Explain;
                 vec![Action::Survey { copied_pages: false }]
@@ -113,12 +113,13 @@ impl Judge {
         waking.then_some(WAKE_INTERVAL_S).or(self.wants_detail().then_some(MIN_SAMPLE_INTERVAL_S))
     }
 
-    /// A trial's growth may be too slight, beside the limit, to count as movement.
+    /// Whether to sample at the fastest rate. Under `--diagnose`, growth may be too small relative to the limit to
+    /// trigger that.
     pub fn wants_detail(&self) -> bool {
         self.diagnose
     }
 
-    /// The job has ended. Its last samples may still show a peak, but that its memory is gone withdraws nothing.
+    /// Marks the job as ended. Later samples may still show a peak, but the fall in use withdraws no alert.
     pub fn close(&mut self) {
         self.known.alerts.close();
     }

@@ -3,7 +3,7 @@
 use memwarden_judge::common::size::format_size;
 use memwarden_judge::record::bill::{Bill, Item, Use};
 
-/// A smaller share of a bill is left to `--json` and the page.
+/// Items below this share of a bill are shown only in `--json` and on the page.
 const MIN_SHOWN_SHARE: f64 = 0.001;
 
 pub fn use_name(purpose: Use) -> &'static str {

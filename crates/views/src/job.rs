@@ -11,7 +11,7 @@ use memwarden_judge::job::{Job, Node, Role};
 use memwarden_judge::record::finding::{Alert, AlertKind};
 use memwarden_judge::{Outcome, Summary};
 
-/// A longer list of nodes or attempts is not read; the rest are counted.
+/// Only this many nodes or attempts are named, and the rest are counted.
 const MAX_NAMED: usize = 8;
 /// Enough for a launcher, its script and the first options.
 const MAX_COMMAND_CHARS: usize = 300;

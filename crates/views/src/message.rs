@@ -57,7 +57,7 @@ fn time_range(seconds: f64) -> String {
     format!("{low}-{high} {unit}")
 }
 
-/// Three figures are all that a forecast is good for.
+/// Rounds down to three significant figures, since a forecast is no more precise than that.
 fn roughly(step: u64) -> String {
     let unit = 10u64.pow(step.max(1).ilog10().saturating_sub(2));
     format_count(step / unit * unit)
@@ -118,7 +118,7 @@ pub fn alert(alert: &Alert, summary: &Summary) -> Message {
     }
 }
 
-/// What a job that crawls while it spills would need in order not to.
+/// Says how much memory a job needs to stop thrashing while it spills.
 fn thrashing_help(summary: &Summary) -> Option<String> {
     let spill = summary.spill.as_ref().filter(|spill| spill.bytes > 0)?;
     Some(format!(

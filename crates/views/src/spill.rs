@@ -6,7 +6,7 @@ use memwarden_judge::record::event::{SpillEvent, StepCost};
 use memwarden_judge::summary::spill_hint::would_have_helped;
 use memwarden_judge::{PoolId, Summary};
 
-/// Steps vary by this share with no help from a disk.
+/// Step times vary by this share even without spilling.
 const NOISE: f64 = 0.05;
 
 fn step_time(seconds: f64) -> String {

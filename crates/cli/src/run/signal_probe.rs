@@ -1,7 +1,7 @@
 //! Telling a signal meant for the supervisor alone from one that the job got too.
 //!
-//! `kill` doesn't say whether it was aimed at a process, its group or its whole cgroup. So a small process sits
-//! beside the job and reports what reaches it: what it also got, the job got, and must not get twice.
+//! `kill` doesn't say whether it was aimed at a process, its group or its whole cgroup. So a small probe process runs
+//! beside the job and reports its signals. If the probe got a signal, the job did too, and we don't forward it.
 
 use super::signals;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -82,7 +82,7 @@ impl SignalProbe {
 /// The probe process's main loop.
 pub fn serve() {
     signals::block_all();
-    // Its parent may have died before it could ask to die with it; then nobody reads, and a write ends it.
+    // If the parent died before `PR_SET_PDEATHSIG` was set, nobody reads the pipe, and the first write ends the probe.
     let mut pipe = std::io::stdout();
     let mut report = |signal: i32| {
         let report = (uptime().as_millis() as u64) << 8 | signal as u64;

@@ -26,7 +26,7 @@ pub fn block_all() {
     // SAFETY: the set is valid, and the default action has no handler to run.
     unsafe {
         libc::sigprocmask(libc::SIG_BLOCK, &all_signals(), std::ptr::null_mut());
-        // Were it ignored, the kernel would throw the job's status away.
+        // If SIGCHLD were ignored, the kernel would discard the job's exit status.
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
     }
 }

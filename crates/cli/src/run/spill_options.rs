@@ -3,7 +3,7 @@
 use memwarden_judge::common::size::parse_size;
 use std::path::PathBuf;
 
-/// The library's smallest file.
+/// The smallest file that the spill library creates.
 const MIN_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args, Clone)]

@@ -20,7 +20,7 @@ const STOP_SIGNALS: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
 
 pub fn run(options: &Options) -> ExitCode {
     signals::block_all();
-    // Orphans come to us and not to init, and so stay in sight.
+    // Orphans are reparented to us instead of init, so we can still watch them.
     let _ = set_child_subreaper(Some(getpid()));
     let probe = SignalProbe::spawn(&options.command);
     let mut host = Host::open();
@@ -55,7 +55,7 @@ pub fn run(options: &Options) -> ExitCode {
             return options.cannot_start(&error);
         }
     };
-    // The next attempt needs them too.
+    // Under `--rescue`, keep the inherited descriptors for the next attempt.
     if restarts.is_none() {
         inherited::release_descriptors(&[2]);
     }
@@ -112,11 +112,11 @@ pub fn run(options: &Options) -> ExitCode {
     ExitCode::from(end.status().unwrap_or(1) as u8)
 }
 
-/// With what the user must be told of it. A job that can't spill runs as it would without the flag.
+/// Sets up `--spill`, and returns any warning for the user. A job that can't spill runs as it would without the flag.
 fn prepare_spill(options: &Options, host: Option<&mut Host>) -> (Option<Arc<Spill>>, Option<String>) {
     let (directory, max_bytes) = (options.spill.spill_dir.as_deref(), options.spill.spill_max);
     if !options.spill.spill {
-        // As variables they may be a site's settings, for whichever jobs ask.
+        // Warn only about flags. Environment variables may be site-wide defaults for the jobs that do use `--spill`.
         let is_given = |flag: &str| {
             std::env::args_os()
                 .take_while(|word| word != "--")

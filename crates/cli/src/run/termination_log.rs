@@ -9,7 +9,7 @@ use memwarden_watch::Observer;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-/// What the kubelet keeps of it.
+/// The kubelet keeps only this much of the log.
 const MAX_BYTES: usize = 4096;
 
 /// `None` outside a pod: the kubelet makes the file, and memwarden never does.
@@ -38,7 +38,7 @@ fn write(path: &Path, text: &str) {
         return;
     }
     let end = (0..=text.len().min(MAX_BYTES)).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
-    // It is a mount, so it can't be replaced; and emptying it first would leave nothing at a kill.
+    // The file is a mount, so it can't be replaced. Truncating it first would leave it empty if we were killed.
     if let Ok(mut file) = std::fs::File::options().write(true).open(path) {
         let _ = file.write_all(&text.as_bytes()[..end]).and_then(|()| file.set_len(end as u64));
     }

@@ -1,4 +1,4 @@
-//! The fold from samples to alerts and their withdrawals.
+//! Turns samples into alerts, and withdraws them.
 
 pub(crate) mod forecast;
 mod pressure;
@@ -15,18 +15,19 @@ use crate::summary::progress::Pace;
 use crate::summary::spill;
 use std::collections::BTreeMap;
 
-/// Imports extend start-up only if they come this soon after it, plus as long again as it has lasted.
+/// An import extends start-up only if it comes before twice start-up's length, plus this many seconds.
 const IMPORT_GAP_S: f64 = 30.0;
 /// A forecast quotes the peak of this last share of its window.
 const RECENT_SHARE: f64 = 0.2;
-/// A census that has not come after this long is not coming: its timeout is 8 s, and its imports come before that.
+/// A census is given up after this long. Its timeout is 8 s, and its imports run before that timer starts.
 const MAX_PAUSE_S: f64 = 20.0;
 
 #[derive(Clone, Debug, Default)]
 struct Pool {
     limit: Limit,
     forecaster: Forecaster,
-    /// Under `--spill` this one speaks, of the end of the spill's room, and the other only finds growth to explain.
+    /// Under `--spill`, this forecaster warns of the end of the spill's room. The other then only finds growth to
+    /// explain.
     beyond: Forecaster,
     highest: u64,
     /// The use at which the job would die, as of the latest sample.
@@ -38,7 +39,7 @@ struct Pool {
 }
 
 impl Pool {
-    /// Says whether a forecast that had been announced stood.
+    /// Withdraws the pool's forecasts, and returns whether the user had been warned.
     fn withdraw(&mut self, reason: Reason) -> bool {
         let (own, beyond) = (self.forecaster.withdraw(reason), self.beyond.withdraw(reason));
         if self.limit.spills_from > 0 { beyond.is_some() } else { own.is_some() }
@@ -59,7 +60,7 @@ pub struct Alerts {
     pace: Pace,
     start_up: StartUp,
     threshold: Option<f64>,
-    /// A job that is saving and exiting says nothing of its growth.
+    /// The job is saving and exiting, so its samples say nothing about its growth.
     saving: bool,
     closed: bool,
     /// A command that outlives a kill may still exit with 0.
@@ -85,7 +86,7 @@ impl Alerts {
             Fact::StartingUp { expects_steps } if self.pace.latest().is_none() => {
                 let expects_steps = self.start_up.expects_steps || *expects_steps;
                 self.start_up = StartUp { expects_steps, reported: true, ..self.start_up };
-                // An import in the middle of long work does not make all before it start-up.
+                // An import in the middle of a long job must not turn everything before it into start-up.
                 let early = t < 2.0 * self.start_up.ended_at + IMPORT_GAP_S;
                 if early && self.pools.values().all(|pool| pool.forecaster.trend().is_none()) {
                     self.start_up.ended_at = t;
@@ -106,7 +107,7 @@ impl Alerts {
                 self.paused_at = Some(t);
                 self.expect_no_growth_until(t + MAX_PAUSE_S);
             }
-            // Growth needs as long again to show.
+            // After a pause, growth needs the same time again to show.
             Fact::Census(_) => {
                 let paused_s = self.paused_at.take().map_or(0.0, |at| t - at);
                 self.recovers_at = self.recovers_at.max(t + paused_s);
@@ -124,7 +125,7 @@ impl Alerts {
         Vec::new()
     }
 
-    /// The job has ended. Its last samples may still show a peak, but that its memory is gone withdraws nothing.
+    /// Marks the job as ended. Later samples may still show a peak, but the fall in use withdraws no alert.
     pub fn close(&mut self) {
         self.closed = true;
     }
@@ -255,7 +256,7 @@ fn withdrawal(kind: AlertKind, pool: &PoolId, reason: Reason) -> Fact {
 
 fn with_trend(alert: Alert, trend: &Trend, pace: &Pace) -> Alert {
     let rate = pace.rate(trend.since, trend.at);
-    // A line has the window's mean pace in it; a curve has the present one already.
+    // A line reflects the window's mean step rate, so correct it for slowing steps. A curve reflects the current rate.
     let slowdown = if trend.bent { 1.0 } else { pace.slowdown(trend.since, trend.at) };
     Alert {
         eta_s: Some((trend.eta_s * slowdown * 100.0).round() / 100.0),

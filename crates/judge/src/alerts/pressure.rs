@@ -5,16 +5,16 @@ use crate::summary::progress::Pace;
 
 /// Use must fall this far below the threshold, and stay there, before it can be crossed again.
 const THRESHOLD_SLACK: f64 = 0.1;
-/// Refaults alone are no alarm: streaming a large file causes them too. They count only where so little is left
-/// for file cache that the job's own code is what gets evicted.
+/// Refaults alone don't mean thrashing, since streaming a large file also causes them. They count only above this share
+/// of the limit, where so little file cache is left that the job's own code is evicted.
 const THRASH_FULLNESS: f64 = 0.95;
-/// Reading back this many bytes a second, or all tasks stalling for this share of the time, is more than a blip.
+/// The job is thrashing if it refaults this many bytes a second, or if all tasks stall for this share of the time.
 const THRASH_REFAULT_RATE: u64 = 8 << 20;
 const THRASH_STALLED: f64 = 0.3;
-/// Thrashing must last this long to be told, and be over for this long to be withdrawn, since it comes in bursts.
+/// Thrashing comes in bursts. It must last this long to be reported, and be over for this long to be withdrawn.
 const THRASH_LASTS_S: f64 = 3.0;
 const THRASH_OVER_S: f64 = 30.0;
-/// A job that keeps this share of its usual pace is getting on, whatever it reads back.
+/// A job that keeps this share of its usual step rate is not thrashing, however much it refaults.
 const MIN_PACE: f64 = 0.5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

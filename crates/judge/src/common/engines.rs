@@ -14,7 +14,7 @@ pub enum EngineName {
     Sglang,
 }
 
-/// An engine's own words. A command's options have dashes where these have underscores.
+/// An engine's names for its settings. Its command-line options have dashes instead of underscores.
 pub struct Words {
     pub name: &'static str,
     pub max_length: &'static str,
@@ -58,7 +58,7 @@ pub enum Refusal {
     NoCache(EngineName),
     /// vLLM's cache is too small for one request. It says what length would do.
     ShortCache { needed: u64, available: u64, longest: Option<u64> },
-    /// vLLM finds less free than its share.
+    /// The device has less free memory than vLLM's `gpu_memory_utilization` asks for.
     Occupied { free: u64, wanted: u64 },
 }
 
@@ -101,7 +101,7 @@ impl Refusal {
         format!("{} refuses to start: {why}", self.words().name)
     }
 
-    /// For `run`, which can't try a setting out.
+    /// The advice that `run` gives. Unlike `fit`, it can't test a setting.
     pub fn fix(self) -> String {
         let Words { max_length, share, tensor_parallel, .. } = self.words();
         let change = match self {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// The ways of naming one setting, less dashes, underscores and capitals.
+/// The names of one setting, in lower case and without dashes or underscores.
 pub struct Names {
     pub whole: &'static [&'static str],
     pub endings: &'static [&'static str],
@@ -45,7 +45,8 @@ impl Flag {
     }
 }
 
-/// The last comes first, since it overrides the others. A word with spaces, such as a shell's script, is split.
+/// The command's numeric flags, last first, since a later flag overrides an earlier one. An argument with spaces, such
+/// as a shell script, is split.
 pub fn numbers(command: &[String]) -> Vec<Flag> {
     let (mut flags, mut previous) = (Vec::new(), "");
     for (word, whole) in command.iter().enumerate() {

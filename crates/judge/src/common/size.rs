@@ -105,7 +105,7 @@ pub fn format_count(count: u64) -> String {
     }
 }
 
-/// To two figures, which is all that an estimate is good for.
+/// Rounds down to two significant figures, since estimates are no more precise than that.
 pub fn rounded_down(number: f64) -> u64 {
     let whole = number as u64;
     whole - whole % 10u64.pow(whole.max(1).ilog10().saturating_sub(1))

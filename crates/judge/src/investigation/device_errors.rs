@@ -1,4 +1,4 @@
-//! A device's OOM errors. Each is explained at once, and told when it is known whether the job survived it.
+//! A device's OOM errors. Each is explained at once, but reported only when it is known whether the job survived it.
 
 use super::verdicts::{Position, Verdicts};
 use crate::common::pool::PoolId;
@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// Errors that are caught within this many steps are taken for a search for the batch size.
 const SEARCH_STEPS: u64 = 20;
-/// A job that ends this soon after a fatal error has it explained in the verdict alone.
+/// If the job ends this soon after a fatal error, the error is explained only in the final summary.
 const VERDICT_WITHIN_S: f64 = 5.0;
 
 /// An error whose outcome is not yet known, with its explanation as things stood.
@@ -27,7 +27,7 @@ pub struct DeviceErrors {
     pending: BTreeMap<PoolId, Pending>,
     /// The number of each process's last error.
     latest: BTreeMap<u32, u64>,
-    /// Pools whose causes are an error's, which growth does not replace.
+    /// Pools whose causes come from an error. Causes of growth don't replace those.
     failed: BTreeSet<PoolId>,
 }
 
@@ -39,7 +39,7 @@ impl DeviceErrors {
     pub fn observe(&mut self, t: f64, error: &DeviceError, context: Context) {
         let earlier = self.pending.get(&error.pool);
         let same = earlier.filter(|it| (it.error.pid, it.error.number) == (error.pid, error.number));
-        // An error is heard of again when it is dropped, which may be long after the job has got past it.
+        // The agent reports an error again when the exception is freed, which may be long after the job recovered.
         let is_new = self.latest.insert(error.pid, error.number) != Some(error.number);
         // Of several ranks' errors on one device, the first that is fatal is the cause.
         if (is_new || error.fatal || same.is_some()) && earlier.is_none_or(|it| !it.error.fatal) {
@@ -60,7 +60,7 @@ impl DeviceErrors {
 
     pub fn conclude(&mut self, context: Context, verdicts: &mut Verdicts) {
         let mut all: Vec<Pending> = std::mem::take(&mut self.pending).into_values().collect();
-        // The earliest ends up first.
+        // Each fatal error is put first in turn, so handle the earliest one last.
         all.sort_by(|a, b| b.at.total_cmp(&a.at));
         all.into_iter().for_each(|pending| self.close(pending, context, verdicts));
     }
@@ -81,7 +81,8 @@ impl DeviceErrors {
 }
 
 impl Pending {
-    /// Steps have gone on since. Their count may have begun again, as it does after a search for the batch size.
+    /// Whether the job has taken steps since the error. The count may have restarted, as after a search for the batch
+    /// size.
     fn is_survived(&self, context: Context) -> bool {
         let pace = context.alerts.pace();
         let stepped_since = pace.span().is_some_and(|(_, last)| last > self.at);

@@ -1,4 +1,5 @@
-//! A climb that will reach the limit before any forecast could be made. It gets two quick censuses, once in a job.
+//! Handles a rise that will reach the limit too soon for a forecast. It takes two quick censuses, at most once in a
+//! job.
 
 use super::subject::{MIN_CENSUS_BYTES, host_census_bytes};
 use crate::action::Action;
@@ -15,7 +16,7 @@ const MIN_PART_SHARE: f64 = 0.1;
 /// The first census is taken when the limit is this near, and the second when this share of that room is left.
 const FIRST_ETA_S: f64 = 2.0;
 const SECOND_ROOM_SHARE: f64 = 0.6;
-/// After this long without an answer, or without the climb going on, it was not the end.
+/// Give up after this long without an answer, or without a further rise.
 const PATIENCE_S: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,7 +42,7 @@ impl LastLook {
         matches!(self, Self::Waiting { .. } | Self::Between { .. })
     }
 
-    /// An investigation has opened, and asks for what it needs.
+    /// Stops, because an investigation has opened and will ask for its own censuses.
     pub fn give_way(&mut self) {
         if self.is_under_way() {
             *self = Self::Used;

@@ -29,7 +29,7 @@ use std::collections::BTreeMap;
 use survived_kills::SurvivedKills;
 use verdicts::{Position, Verdicts};
 
-/// The job's last moments, as it frees its memory, are no part of its growth: this share of the window, up to 2 s.
+/// A job frees its memory as it exits, so this last share of the window, up to 2 s, is left out of its growth.
 const SHUTDOWN_SHARE: f64 = 0.1;
 const MAX_SHUTDOWN_S: f64 = 2.0;
 /// The snapshot of a peak comes just after its sample.
@@ -51,7 +51,7 @@ impl Investigator {
         match &event.fact {
             Fact::Start(start) => {
                 self.diagnose = start.diagnose;
-                // Rescue needs a job's last moments, and its last memory, for a save.
+                // Rescue needs the job's last seconds and remaining memory for a save, so take no last censuses.
                 self.last_look = if start.rescue { LastLook::Used } else { LastLook::Unused };
             }
             Fact::DeviceError(error) => self.device_errors.observe(event.t, error, context),
@@ -84,7 +84,7 @@ impl Investigator {
         actions
     }
 
-    /// A job that thrashes may never be killed, and so never get a last word.
+    /// A job that thrashes may never be killed, so explain it now instead of at its end.
     fn explain_thrashing(&mut self, t: f64, context: Context) {
         let is_thrashing = |it: &Alert| it.kind == AlertKind::Thrash && it.withdrawn_at_s.is_none();
         if context.summary.alerts.iter().any(is_thrashing) && !self.verdicts.knows(&PoolId::Host) {
@@ -95,7 +95,7 @@ impl Investigator {
         }
     }
 
-    /// Gives the note of a kill that the command has outlived, and takes its causes for the host's.
+    /// Reports an OOM kill that the command survived, and makes its causes the host's causes.
     fn explain_kill(&mut self, t: f64, context: Context) -> Option<Action> {
         let note = self.kills.take_new(t, context)?;
         self.verdicts.replace_unless_worse(explain::death(context), context);
@@ -119,10 +119,11 @@ impl Investigator {
         for (pool, closed) in self.open.extract_if(.., |pool, open| !goes_on(pool, open)) {
             debug!("{pool}: closing the investigation of a {:?}", closed.trigger);
             actions.push(Action::CancelCensus { pool: pool.clone() });
-            // What made a job spill stays worth knowing, though it will now finish.
+            // Keep the cause of a spill, even though the job will now finish.
             let was_start_up = closed.opened_at < context.alerts.start_up_end();
             let has_spilled = context.summary.has_spilled_from(&pool) && !was_start_up;
-            // Causes outlast an investigation that gives way to another, and a device's error replaces them itself.
+            // Clear the causes of a withdrawn forecast. Keep them if another investigation follows, or after a device
+            // error, a kill or a spill.
             if closed.trigger == Trigger::Forecast
                 && !wanted.contains_key(&pool)
                 && !self.device_errors.has_failed(&pool)
@@ -153,7 +154,7 @@ impl Investigator {
         }
     }
 
-    /// The last word, once the job has ended.
+    /// The final diagnosis, once the job has ended.
     pub fn conclude(&mut self, t: f64, context: Context) -> Vec<Action> {
         let mut actions = Vec::new();
         if ran_out_of_host_memory(context) {

@@ -15,19 +15,19 @@ use log::debug;
 const QUICK_ROUNDS: u32 = 2;
 /// With gaps that lengthen, this many rounds take about as long as the forecast leaves.
 const MAX_ROUNDS: u32 = 7;
-/// A trial has no forecast to vouch for the growth, so it goes on checking for this many.
+/// Under `--diagnose` no forecast confirms the growth, so checking goes on for this many rounds.
 const MAX_TRIAL_ROUNDS: u32 = 3 * MAX_ROUNDS;
 /// Stacks are traced in this many rounds.
 const TRACED_ROUNDS: u32 = 4;
-/// Native growth, or a holder that no line of the source adds to, has its line only from stacks. It gets this many more
-/// traces, which don't pause the job as a census does.
+/// Only stacks can give the line for native growth, or for a holder that no source line adds to. These get up to this
+/// many more traces, which don't pause the job as a census does.
 const MAX_EXTRA_TRACES: u32 = 6;
 
 /// Rounds are this share of the time left apart, so that there is growth to compare and time to act.
 const GAP_SHARE: f64 = 1.0 / 12.0;
 const MIN_GAP_S: f64 = 0.4;
 const MAX_GAP_S: f64 = 600.0;
-/// A trial has no time left to go by, so its gap is this share of the growth seen so far, and at least a second.
+/// Under `--diagnose` the time left is unknown. The gap is this share of the time since growth began, and at least 1 s.
 const TRIAL_GAP_SHARE: f64 = 1.0 / 8.0;
 const MIN_TRIAL_GAP_S: f64 = 1.0;
 /// Thorough rounds cost more, so each comes this much later than the last.
@@ -36,8 +36,8 @@ const BACKOFF: f64 = 1.6;
 /// A census is waited for this many gaps, and at least this long.
 const TIMEOUT_GAPS: f64 = 3.0;
 const MIN_TIMEOUT_S: f64 = 3.0;
-/// A process that steps finds a request by itself, where its censuses compare best. It reports within a hundredth of
-/// its age, so it is woken only after this share, within these bounds.
+/// A process that takes steps finds requests between them, where censuses compare best. It checks within a hundredth of
+/// its age. So it is woken only after this share of its age, within these bounds.
 const WAKE_AFTER_SHARE: f64 = 1.0 / 40.0;
 const WAKE_AFTER_S: (f64, f64) = (0.5, 5.0);
 /// A process that does not answer at once is woken again and again, for this long.
@@ -45,7 +45,7 @@ pub const WAKE_FOR_S: f64 = 10.0;
 
 /// Causes that explain this share of the growth end the investigation.
 const SOLVED_SHARE: f64 = 0.75;
-/// Once two thorough rounds have been tried, causes that explain this share are worth telling.
+/// After two thorough rounds, causes that explain this share are reported.
 const WORTH_TELLING_SHARE: f64 = 0.3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -116,7 +116,8 @@ impl Investigation {
         (self.trigger == Trigger::Trial).then_some(self.since)
     }
 
-    /// Whether this is of the same growth as `fresh`. A forecast's window moves, and that is no new growth.
+    /// Whether this investigates the same growth as `fresh`. A forecast's window moves, but the growth is still the
+    /// same.
     pub fn continues(&self, fresh: &Self) -> bool {
         self.trial_since() == fresh.trial_since()
     }
@@ -141,7 +142,7 @@ impl Investigation {
             && matches!(self.phase, Phase::Waiting { asked_at, .. } if t - asked_at < WAKE_FOR_S)
     }
 
-    /// Adds what is to be done now, and gives the causes once they are worth telling.
+    /// Adds the actions that are due, and returns the causes once they are worth reporting.
     pub fn advance(&mut self, t: f64, context: Context, actions: &mut Vec<Action>) -> Option<Vec<Diagnosis>> {
         match &self.phase {
             Phase::Resting { until } if t >= *until => self.start_round(t, context, actions),

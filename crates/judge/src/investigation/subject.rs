@@ -9,7 +9,7 @@ use crate::record::evidence::Census;
 use log::debug;
 use std::time::Duration;
 
-/// Others of the same role that grow alike are taken to be the same.
+/// Only this many processes get a census. Others in the same role that grow alike are assumed to have the same cause.
 const MAX_SUSPECTS: usize = 2;
 /// Forks are suspected of copying when this share of the growth shows in no process.
 const FORKS_SHARE: f64 = 0.5;
@@ -77,20 +77,22 @@ fn gather_on_host(context: Context, round: &Round, actions: &mut Vec<Action>) ->
     if let Some(&pid) = suspects.first().filter(|_| round.traced) {
         actions.push(Action::Trace { pid, plan: trace_plan(round.gap_s) });
     }
-    let parent = rates.as_ref().and_then(|it| starter(context, it).or(forker(context, it).filter(|_| !round.thorough)));
+    let parent = rates.as_ref().and_then(|it| {
+        parent_of_new_processes(context, it).or(parent_of_copying_forks(context, it).filter(|_| !round.thorough))
+    });
     suspects.extend(parent.filter(|it| !suspects.contains(it) && suspects.len() < MAX_SUSPECTS));
     suspects
 }
 
 /// The parent of processes that pile up. Its census lists the source files in which to look for their line.
-fn starter(context: Context, rates: &Breakdown) -> Option<u32> {
+fn parent_of_new_processes(context: Context, rates: &Breakdown) -> Option<u32> {
     let was_there = |pid| rates.first.processes.iter().any(|it| it.0 == pid);
     let new = rates.last.processes.iter().filter(|it| rates.piling_up && !was_there(it.0));
     new.filter_map(|it| Some(context.summary.processes.get(&it.0)?.parent)).find(|&parent| was_there(parent))
 }
 
 /// The parent of forks that are copying its pages. Its census names what they read.
-fn forker(context: Context, rates: &Breakdown) -> Option<u32> {
+fn parent_of_copying_forks(context: Context, rates: &Breakdown) -> Option<u32> {
     let mut known = rates.last.processes.iter().filter_map(|it| context.summary.processes.get(&it.0));
     known.find(|it| it.forked && rates.unseen > FORKS_SHARE * rates.total).map(|it| it.parent)
 }
@@ -108,7 +110,7 @@ pub fn trace_plan(gap_s: f64) -> TracePlan {
     }
 }
 
-/// Growth too slight for a trial to see yet, or seen only in the peaks, shows in no process's floor.
+/// The process to inspect when no floor is rising. The growth may still be too small to see, or only in the peaks.
 fn likeliest_without_growth(context: Context) -> Option<u32> {
     let on_host = |pool: &PoolId| pool.explained_by() == PoolId::Host;
     let of_peaks = context.alerts.trends().any(|(pool, trend)| on_host(pool) && trend.envelope == Envelope::Peaks);

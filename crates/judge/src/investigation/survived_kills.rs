@@ -2,12 +2,12 @@
 
 use crate::diagnosis::situation::Context;
 
-/// A kill that ends the command is left to the verdict, and this is long enough for a shell to pass it on.
+/// A kill that ends the command is left to the final summary. This is long enough for a shell to exit after one.
 const SURVIVED_AFTER_S: f64 = 0.5;
 
 #[derive(Clone, Debug, Default)]
 pub struct SurvivedKills {
-    /// When the latest kill that has been told happened.
+    /// The time of the latest kill that has been reported.
     told: Option<f64>,
 }
 
@@ -22,7 +22,7 @@ impl SurvivedKills {
         })
     }
 
-    /// Whether a kill came since this time, and so is why a growth stopped.
+    /// Whether a process was killed since this time, which would explain why growth stopped.
     pub fn any_since(since: f64, context: Context) -> bool {
         context.summary.last_kill.is_some_and(|(at, _)| at >= since)
     }

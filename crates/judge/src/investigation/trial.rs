@@ -1,4 +1,5 @@
-//! Under `--diagnose` there is no forecast to say that memory grows, or since when. This stands in for one.
+//! A trial is a run under `--diagnose`. It has no forecast, so this module decides whether memory grows, and since
+//! when.
 
 use crate::common::growth::Window;
 use crate::common::pool::PoolId;
@@ -33,7 +34,7 @@ pub fn start(t: f64, context: Context, current: Option<f64>) -> Option<f64> {
         context.evidence.snapshots.last().is_some_and(|(at, _)| t - at < crate::sampling::MIN_SAMPLE_INTERVAL_S);
     let late = Window { since: t - LATE_SHARE * (t - start_up_end), until: t };
     let grew = |window| grew_throughout(Context { window, job_only: true, ..context });
-    // The trial's rounds are far apart by now, and its censuses from before the growth would dilute it.
+    // If growth began late, start again: the rounds are far apart by now, and earlier censuses would dilute the growth.
     let began_late = is_news
         && late.seconds() >= MIN_LATE_S
         && late.since > since + late.seconds()
@@ -54,8 +55,8 @@ pub fn grew_throughout(context: Context) -> bool {
         && !is_first_census_alone(context.over(context.window.part(0.0, 0.5)))
 }
 
-/// Whether the window holds the first census, which loads its own code, and little more of a rise than that.
-/// Levels are compared, since a slope through one step overstates it.
+/// Whether the window's rise is little more than the first census, which loads its own code. This compares levels,
+/// because a slope through one jump overstates it.
 fn is_first_census_alone(context: Context) -> bool {
     let levels = || context.evidence.snapshots_in(context.window).iter().map(|(_, it)| job_bytes(it));
     let rise = levels().fold(0.0, f64::max) - levels().fold(f64::INFINITY, f64::min);
@@ -69,7 +70,7 @@ fn job_bytes(snapshot: &Snapshot) -> f64 {
 
 /// Whether the job's own floor and peaks stood still in about the last third of the window.
 pub fn has_stopped(context: Context) -> bool {
-    // A slight leak is within the censuses' own footprint too, but it shows in both halves.
+    // A small leak can be as small as the censuses' own footprint, but it shows in both halves of the window.
     let noise = if context.job_only && !grew_throughout(context) { MIN_GAIN } else { 0.0 };
     let stood_still = |pick: fn(f64, f64) -> f64| {
         let level = |from, to| {

@@ -1,4 +1,4 @@
-//! The causes that stand, for all pools.
+//! The current causes, for all pools.
 
 use crate::action::Action;
 use crate::common::pool::PoolId;

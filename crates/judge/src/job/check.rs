@@ -47,7 +47,7 @@ pub fn spill(job: &Job) -> Option<Finding> {
     (!evidence.is_empty()).then_some(Finding { holds: true, evidence })
 }
 
-/// The highest of any node.
+/// A pool's highest peak on any node.
 pub fn peak(job: &Job, pool: &PoolId) -> Option<JobPeak> {
     let of = |run: &Run| match pool {
         PoolId::Host => run.timeline.job_peak(&run.summary),

@@ -1,4 +1,4 @@
-//! Which node failed first. Clocks may differ, so what each node saw counts for more than when.
+//! Which node failed first. Clocks may differ, so the kind of failure counts for more than its time.
 
 use super::node::{Node, Role};
 use crate::Outcome;
@@ -47,7 +47,7 @@ struct Failure {
 fn failure(index: usize, node: &Node, by_steps: bool) -> Option<Failure> {
     let (summary, timeline) = (&node.run.summary, &node.run.timeline);
     let end = summary.duration_s;
-    // An error that the job went on from is not what ended it.
+    // An error that the job recovered from did not end it.
     let restart = summary.rescue.iter().rfind(|entry| entry.what == Rescue::Restarted).map_or(0.0, |entry| entry.at_s);
     let fatal = |t: f64| {
         t >= restart && end - t < MAX_ERROR_AGE_S && summary.pace.steps_between(t, end) < MAX_STEPS_AFTER_ERROR
@@ -111,7 +111,7 @@ fn earliest(failures: &[Failure], nodes: &[Node]) -> Option<Failure> {
     let best = suspects().min_by(order)?;
     let precedes = |it: &&Failure| (0..2).all(|clock| it.clocks[clock] + CLEARLY_EARLIER_S < best.clocks[clock]);
     let first = suspects().filter(precedes).min_by(order).unwrap_or(best);
-    // A scheduler's signal, or a cut in power, ends every node alike, and none is to blame.
+    // A scheduler's signal or a power cut ends every node in the same way, so no node is to blame.
     let ending = |it: &Failure| (it.evidence, it.pid, nodes[it.node].run.summary.end);
     let alike = failures.len() == nodes.len() && failures.iter().all(|it| ending(it) == ending(first));
     let from_outside =

@@ -21,13 +21,13 @@ use run::fullness;
 use serde::Serialize;
 use std::collections::BTreeSet;
 
-/// A larger world size is damage.
+/// A larger world size means that the recording is damaged.
 const MAX_RANKS: u32 = 1 << 20;
 
 /// Serialised, this is `report --json`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Job<'a> {
-    /// The focused node's summary, with every node's findings and each pool at its fullest.
+    /// The summary of the `focus` node, with every node's findings and each pool's highest use on any node.
     #[serde(flatten)]
     pub summary: Summary,
     /// The memory to ask for next time, for each node. Only a job that completed and did not leak has one.

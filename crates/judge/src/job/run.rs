@@ -1,4 +1,4 @@
-//! One supervisor's recording, folded.
+//! One supervisor's recording, reduced to a summary and a timeline.
 
 use crate::common::pool::PoolId;
 use crate::summary::Pool;

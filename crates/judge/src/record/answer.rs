@@ -27,17 +27,17 @@ pub struct Answer {
     /// Why the verdict is unknown, or why a job does not fit whatever its need.
     pub reason: Option<String>,
     pub gpu: Option<String>,
-    /// The step after which a loop that showed nothing new was left. Null if the job ran to its end.
+    /// The step after which the rehearsal left a loop that showed nothing new. Null if the job ran to its end.
     pub left_at_step: Option<u64>,
     /// The host first.
     pub pools: Vec<Need>,
     /// For an inference engine.
     pub serving: Option<Serving>,
-    /// What `--search` found. All else is then of that number.
+    /// The largest value that `--search` found to fit. The rest of the answer describes the job at that value.
     pub largest: Option<u64>,
     /// The host memory to ask for, for each node.
     pub request_bytes: Option<u64>,
-    /// Wasted memory on the device that decides.
+    /// Wasted memory on the device that decides the verdict.
     pub causes: Vec<Cause>,
     pub help: Vec<Help>,
     /// For a job that fits on a device.
@@ -52,7 +52,7 @@ pub struct Answer {
     pub covered: Vec<String>,
     pub not_covered: Vec<String>,
     pub assumed: Vec<String>,
-    /// Those of them that hold for every job, and that the ranges allow for.
+    /// The assumptions that hold for every job, and that the ranges already allow for.
     #[serde(skip)]
     pub routine: Vec<String>,
 }
@@ -61,7 +61,7 @@ pub struct Answer {
 #[serde(default)]
 pub struct Need {
     pub name: PoolId,
-    /// Null for a host of which nothing is known but that it must be larger than this one.
+    /// Null if all that is known of the target host is that it must be larger than this machine.
     pub limit_bytes: Option<u64>,
     pub need_bytes: u64,
     /// The least and the most that it may need, given what was assumed.
@@ -120,11 +120,11 @@ impl Need {
 #[serde(default)]
 pub struct Help {
     pub change: String,
-    /// Of the pool that did not fit.
+    /// What the pool that did not fit would need after the change.
     pub need_bytes: Option<u64>,
-    /// Otherwise that is an estimate.
+    /// The change was rehearsed. Otherwise `need_bytes` is an estimate.
     pub rehearsed: bool,
-    /// What an engine then has. It takes its share of a device whatever it needs.
+    /// An engine's KV cache after the change. An engine takes a fixed share of a device, whatever it needs.
     #[serde(skip_serializing_if = "is_default")]
     pub kv_cache_tokens: Option<u64>,
     pub changes_results: bool,
@@ -138,7 +138,7 @@ pub struct Help {
 pub struct Headroom {
     /// An estimate of the largest batch that would fit, as the job spells it.
     pub batch_size: Option<String>,
-    /// The smallest GPU that has the room and no older features, if that is a smaller one.
+    /// The smallest GPU that has enough memory and is not of an older generation, if it is smaller than the chosen one.
     pub gpu: Option<String>,
 }
 

@@ -55,7 +55,7 @@ pub enum Fact {
     Process(ProcessInfo),
     Loader(Loader),
     LargeBatch(LargeBatch),
-    /// The job draws one, so its output may stand in the middle of a line.
+    /// The job draws a progress bar, so its output may end in the middle of a line.
     ProgressBar {},
     Snapshot(Snapshot),
     Survey(Survey),
@@ -124,7 +124,7 @@ pub enum SpillEvent {
     Ready {
         directory: String,
     },
-    /// It was asked for, and could not be set up, or could not for the command itself.
+    /// `--spill` was asked for, but could not be set up, either at all or for the command itself.
     Unavailable {
         reason: String,
     },

@@ -61,7 +61,7 @@ pub struct Loader {
     pub pid: u32,
     pub workers: u32,
     pub prefetch_factor: u32,
-    /// How many the job may use; 0 if that is not known.
+    /// How many cores the job may use; 0 if that is not known.
     #[serde(skip_serializing_if = "is_default")]
     pub cores: u32,
     /// Where it was first iterated over.
@@ -76,7 +76,7 @@ pub struct LargeBatch {
     pub pid: u32,
     /// Steps that the process had finished, or else batches.
     pub step: u64,
-    /// Each is the shape of a batch's largest tensor. The first has no usual one.
+    /// Each is the shape of a batch's largest tensor. `usual` is empty for the first batch.
     pub shape: Vec<u64>,
     pub usual: Vec<u64>,
 }
@@ -93,7 +93,7 @@ pub struct Survey {
     pub shm_folder: Option<Group>,
 }
 
-/// Things of one name.
+/// The count and total size of things that share a name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Group {
@@ -134,7 +134,7 @@ pub struct Census {
     /// A tensor that is no parameter has a gradient with a graph of its own.
     #[serde(skip_serializing_if = "is_default")]
     pub cyclic_gradient: bool,
-    /// Those that are running Python.
+    /// The number of threads that are running Python.
     #[serde(skip_serializing_if = "is_default")]
     pub threads: u64,
     /// The user's statement that the main thread was in, if no loop of the user's surrounds it.
@@ -284,7 +284,7 @@ pub struct Trace {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rise {
-    /// Null where the stack was not caught in the act.
+    /// Null if the stack was not captured during the rise.
     pub site: Option<Site>,
     pub bytes: u64,
 }

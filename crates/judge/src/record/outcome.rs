@@ -8,7 +8,7 @@ const SIGKILL: i32 = 9;
 const MAX_AFTERMATH_S: f64 = 2000.0;
 /// Prefetched batches let a few steps pass after a worker's death; more than that is a recovery.
 const MAX_STEPS_AFTER: f64 = 64.0;
-/// A job may answer a child's death by aborting; a signal later than this is somebody's own.
+/// A job may abort when its child is killed. A signal that comes later than this has another reason.
 const MAX_ABORT_DELAY_S: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -26,7 +26,7 @@ pub enum Outcome {
     Unknown,
 }
 
-/// Whether a job that ends this long after one of its processes never got over that.
+/// Whether a job that ends this long after one of its processes died never recovered from that death.
 pub fn is_aftermath(seconds: f64, steps: f64) -> bool {
     seconds < MAX_AFTERMATH_S && steps < MAX_STEPS_AFTER
 }

@@ -1,4 +1,5 @@
-//! When to relieve a pool, and when to save. A forecast alone does neither: the limit must be near.
+//! When to relieve a pool by freeing caches, and when to save the job. A forecast is not enough: the limit must be
+//! near.
 
 use super::projection::Projection;
 use super::spilling::restart_is_faster;
@@ -26,12 +27,12 @@ const MIN_RELIEF: f64 = 0.03;
 const MIN_PROCESS_SHARE: f64 = 0.01;
 /// A full collection of a very large heap takes this long.
 const RELIEF_TIMEOUT_S: f64 = 30.0;
-/// A process that steps finds a request by itself, at a point where it holds least.
+/// Wake a process only after this long. One that takes steps finds the request between them, where it holds least.
 const WAKE_AFTER_S: f64 = 0.25;
-/// From a reading to a save: the step under way, the ranks' agreement, and one to spare.
+/// The steps between a reading and a save: the current step, one for the ranks to agree, and one to spare.
 const STEPS_TO_REACT: f64 = 3.0;
 const SECONDS_TO_REACT: f64 = 0.5;
-/// Until a save has been timed.
+/// The disk speed that is assumed until a save has been timed.
 const ASSUMED_DISK_BYTES_PER_S: f64 = 200e6;
 
 #[derive(Clone, Debug, Default)]
@@ -196,7 +197,7 @@ impl RescuePolicy {
                 let host = alerts.limit(&PoolId::Host).filter(|_| !id.is_device()).map_or(0, |limit| limit.bytes);
                 Some(Action::Relieve { pool: id.clone(), min_host_bytes: (MIN_PROCESS_SHARE * host as f64) as u64 })
             }
-            // A process that is collecting does not grow; one that goes on growing has not heard.
+            // A process does not grow while it collects garbage, so one that keeps growing has not seen the request.
             Relief::Requested { at, floor, awaited, .. } => {
                 let grown = projection.floor - *floor;
                 let late = t - *at > RELIEF_TIMEOUT_S + STEPS_TO_REACT * projection.step_s;

@@ -5,7 +5,7 @@ use crate::alerts::forecast::{History, Stretch};
 use crate::common::growth::{Levels, Window};
 use crate::common::pool::PoolId;
 
-/// Growth that no forecast vouches for must come to this share of the limit, over a few steps or seconds.
+/// Growth that has no forecast must reach this share of the limit, over a few steps or seconds.
 const MIN_GAIN: f64 = 0.02;
 const MIN_STEPS: f64 = 4.0;
 const MIN_WINDOW_S: f64 = 0.5;
@@ -15,7 +15,7 @@ const WINDOW_RATIO: f64 = 0.7;
 /// Three levels are the fewest that tell a climb from a jump: the smaller rise must be this share of the larger.
 const PARTS: usize = 3;
 const MIN_EVENNESS: f64 = 0.4;
-/// A rise as brief as an epoch's first is believed only this close to the limit.
+/// A brief rise, such as at the start of an epoch, counts as growth only above this share of the limit.
 const BRIEF_RISE_MATTERS: f64 = 0.78;
 /// After relief, a floor that gains this share of the limit is growing as it did before.
 const MIN_REGROWTH: f64 = 0.005;

@@ -7,7 +7,8 @@ pub mod scanning;
 use crate::common::pool::PoolId;
 use crate::record::event::{Fact, Limit, Sample};
 
-/// Readings come often enough to see the headroom go at this rate, twice what one thread fills with small pages.
+/// Readings are frequent enough to see the headroom fill at this rate, which is twice what one thread can do with small
+/// pages.
 const FILL_BYTES_PER_S: f64 = 4e9;
 /// Faster readings would take over 1% of a core.
 pub const MIN_READING_INTERVAL_S: f64 = 0.02;
@@ -28,7 +29,7 @@ const IDLE_SLOWDOWN: f64 = 10.0;
 
 /// A change of this share of the limit counts as movement, and a rise by as much gets a sample.
 const NOTICEABLE: f64 = 0.004;
-/// At the very limit less will do, so that the last of the headroom is seen to go.
+/// Very near the limit, this share of the headroom counts as movement, so that the last rise is seen.
 const NOTICEABLE_OF_HEADROOM: f64 = 0.1;
 /// A pool that has not moved for this long is calm, and is sampled no more than once a second.
 const CALM_AFTER_S: f64 = 4.0;
@@ -43,8 +44,9 @@ const MAX_SNAPSHOT_INTERVAL_S: f64 = 900.0;
 /// A rise by this share of the limit gets a snapshot, so that a death has some fifty behind it.
 const SNAPSHOT_RISE: f64 = 0.02;
 
-/// How long a peak hides the rises beneath it, in sample intervals: for an old job 2 minutes, an hour and a day.
-/// Recurring peaks use up the allowance of the short horizons, and leave that of the long ones to a real leak.
+/// A rise below a recent peak gets no extra record. Each horizon says how long a peak stays recent, in sample
+/// intervals: for an old job 2 minutes, an hour and a day. Each has its own allowance of extra records, so recurring
+/// peaks use up only the short horizons' allowance, and a real leak is still recorded.
 const HORIZONS: [f64; 3] = [2.0, 60.0, 1440.0];
 /// Each horizon's allowance is refilled once in this many regular records, so together they add at most a quarter.
 const RECORDS_PER_REFILL: f64 = 12.0;
@@ -75,8 +77,8 @@ struct RecentHigh {
     spent: f64,
 }
 
-/// Tells a rise that deserves an extra record. A new all-time high always does, as there are only so many. A rise
-/// beneath an old peak does while the allowance lasts, which is enough to follow one climb to the limit.
+/// Detects a rise that deserves an extra record. A new all-time high always does, since their number is bounded. A rise
+/// below an old peak does while the allowance lasts, which is enough to follow one climb to the limit.
 #[derive(Clone, Debug)]
 struct RiseDetector {
     /// The rise that counts, as a share of the limit.
@@ -106,20 +108,22 @@ impl RiseDetector {
         bytes.saturating_sub(high) as f64 > self.min_rise * limit as f64
     }
 
-    /// The shortest horizon that sees a rise here and can pay for its record.
-    fn payer(&self, bytes: u64, limit: u64) -> Option<usize> {
-        let can_pay = |high: &RecentHigh| high.spent + 1.0 <= self.min_rise.recip();
-        self.recent.iter().position(|high| can_pay(high) && self.exceeds(high.recorded, bytes, limit))
+    /// The shortest horizon in which this is a rise, and which has allowance left to record it.
+    fn horizon_with_allowance(&self, bytes: u64, limit: u64) -> Option<usize> {
+        let has_allowance = |high: &RecentHigh| high.spent + 1.0 <= self.min_rise.recip();
+        self.recent.iter().position(|high| has_allowance(high) && self.exceeds(high.recorded, bytes, limit))
     }
 
     fn is_rise(&self, bytes: u64, limit: u64) -> bool {
-        self.exceeds(self.all_time, bytes, limit) || self.payer(bytes, limit).is_some()
+        self.exceeds(self.all_time, bytes, limit) || self.horizon_with_allowance(bytes, limit).is_some()
     }
 
     /// `extra` says that the record came before its regular time, which is every `interval_s`.
     fn record(&mut self, t: f64, bytes: u64, limit: u64, extra: bool, interval_s: f64) {
-        if let Some(payer) = self.payer(bytes, limit).filter(|_| extra && !self.exceeds(self.all_time, bytes, limit)) {
-            self.recent[payer].spent += 1.0;
+        if let Some(horizon) =
+            self.horizon_with_allowance(bytes, limit).filter(|_| extra && !self.exceeds(self.all_time, bytes, limit))
+        {
+            self.recent[horizon].spent += 1.0;
         }
         let refill = (t - std::mem::replace(&mut self.refilled_at, t)) / interval_s / RECORDS_PER_REFILL;
         for high in &mut self.recent {
@@ -188,7 +192,7 @@ impl Sampler {
         t - at >= regular_s || (t - at >= RISE_INTERVAL_S && self.rises.is_rise(pending.peak, self.limit_bytes()))
     }
 
-    /// For a pool that has given no reading. A rise that waited for the next one would be recorded long after it.
+    /// Records a pending rise when the pool gave no new reading. Waiting for the next reading would record it too late.
     pub fn flush_rise(&mut self, t: f64) -> Option<Fact> {
         let has_risen = self.pending.as_ref().is_some_and(|it| self.rises.is_rise(it.peak, self.limit_bytes()));
         if has_risen { self.flush(t) } else { None }

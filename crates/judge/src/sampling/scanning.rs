@@ -1,4 +1,5 @@
-//! How often the job's processes are scanned. Scans keep to a share of the time, so a job of many is scanned less.
+//! How often the job's processes are scanned. Scans get a fixed share of the time, so larger jobs are scanned less
+//! often.
 
 /// The rest after a scan, as a multiple of what scans cost, and its bounds in seconds.
 #[derive(Clone, Copy)]
@@ -24,7 +25,7 @@ pub struct ScanSchedule {
 
 impl ScanSchedule {
     pub fn record(&mut self, t: f64, cpu_s: f64) {
-        // The first scan meets every process on the machine, and says nothing of later ones.
+        // The first scan reads every process on the machine, so its cost does not predict later ones.
         if self.scanned_at.replace(t).is_some() {
             self.cost_s += SMOOTHING * (cpu_s - self.cost_s);
         }

@@ -73,7 +73,7 @@ pub struct Summary {
     pub fit: Option<Answer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spill: Option<SpillSummary>,
-    /// Whether or not it could be set up.
+    /// `--spill` was given, whether or not it could be set up.
     #[serde(skip)]
     pub asked_to_spill: bool,
     /// The causes that rescue acted on. They stand until better ones are found, though the growth has ended.
@@ -99,7 +99,7 @@ pub struct Summary {
     /// Processes that have begun a census, and not finished it.
     #[serde(skip)]
     pub in_census: BTreeSet<u32>,
-    /// Once the job has ended, only one that it did not get over.
+    /// The memory error that a process ended on. After the job's end, it is kept only if the job did not recover.
     #[serde(skip)]
     pub shortage: Option<Shortage>,
 }
@@ -128,7 +128,7 @@ impl Summary {
             pool.latest.as_ref().map_or(0, |it| it.peak.saturating_sub(it.spilled)) as f64
                 >= NEAR_LIMIT * pool.limit_bytes as f64
         };
-        // A job that spills sits this full for as long as it likes.
+        // A job that spills can stay this full indefinitely.
         let has_room = self.spill.as_ref().is_some_and(|spill| spill.bytes < spill.room_bytes / 2);
         self.pool(&PoolId::Host)
             .filter(near)

@@ -1,4 +1,4 @@
-//! What `--spill` did for a job, when to tell of it, and whether it would have helped a job that ran without it.
+//! What `--spill` did for a job, and when to report it.
 
 use crate::common::pool::PoolId;
 use crate::record::devices::DeviceSpill;
@@ -8,14 +8,16 @@ use crate::summary::progress::Pace;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
-/// The amount is told again when it has grown this many times over, and by this share of the limit.
+/// The spilled amount is reported again when it has grown this many times over, and is at least this share of the
+/// limit.
 const GROWTH_TO_TELL: u64 = 4;
 const MIN_SHARE_TO_TELL: f64 = 0.25;
 const MIN_DEVICE_BYTES_TO_TELL: u64 = 1 << 30;
 /// Step times are compared over at least this many steps and seconds.
 const MIN_STEPS: f64 = 4.0;
 const MIN_SPAN_S: f64 = 3.0;
-/// RAM that has filled this share of the way from the mark to the limit is filling with what can't spill.
+/// If RAM use has gone this share of the way from `spills_from` to the limit, the new memory is of a kind that can't
+/// spill.
 const MAX_ABSORBING: f64 = 0.6;
 
 /// `spill` in `report --json`.
@@ -88,7 +90,7 @@ impl SpillSummary {
         }
     }
 
-    /// The steps in this time, or in as much of it as was spent spilling, against those before spilling began.
+    /// Compares the step time in the spilling part of this span with the step time before spilling began.
     pub fn cost_between(&self, pace: &Pace, from: f64, to: f64) -> Option<StepCost> {
         let ((first, last), began) = (pace.span()?, self.since_s?);
         let step_s = |from: f64, to: f64| {
@@ -102,7 +104,7 @@ impl SpillSummary {
         })
     }
 
-    /// What is to be told after a sample: that spilling has begun, its first measured cost, or much growth.
+    /// What to report after a sample: the start of spilling, its first measured cost, or a large increase.
     pub fn news(&self, limit_bytes: u64) -> Option<SpillEvent> {
         let (bytes, cost, since) = (self.bytes, self.step_time, self.since_s.filter(|_| self.is_on_disk)?);
         let last = self.told.iter().rfind(|(_, it)| !matches!(it, SpillEvent::Device { .. }));
@@ -115,7 +117,7 @@ impl SpillSummary {
         (has_grown || (told_cost.is_none() && cost.is_some())).then_some(SpillEvent::Grew { bytes, cost })
     }
 
-    /// The same for devices, which are told of together, since ranks spill alike.
+    /// The same for devices. They are reported together, since ranks spill alike.
     pub fn device_news(&self) -> Option<SpillEvent> {
         let (pool, bytes) = (self.first_from_devices.first()?.pool.clone(), *self.device_peak_bytes.values().max()?);
         let told = self.told.iter().rev().find_map(|(_, event)| match event {
@@ -135,7 +137,7 @@ pub fn end_bytes(limit: &Limit, sample: &Sample) -> u64 {
     limit.ceiling().saturating_add(if is_absorbing { limit.spill_room.max(sample.spilled) } else { sample.spilled })
 }
 
-/// Where growth is worth explaining, though it kills nothing: at the mark, and then at each doubling of it.
+/// The next level at which growth is explained though the job survives: `spills_from`, and then each doubling of it.
 pub fn next_milestone(limit: &Limit, highest: u64) -> u64 {
     limit.spills_from.saturating_mul(
         (highest / limit.spills_from.max(1)).saturating_add(1).checked_next_power_of_two().unwrap_or(u64::MAX),

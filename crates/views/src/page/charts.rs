@@ -11,7 +11,7 @@ use memwarden_judge::summary::timeline::Level;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
-/// Points shared among the pools beside the host, which keeps all of its own.
+/// The pools other than the host share this many points. The host keeps all of its points.
 const OTHER_POOLS_POINTS: usize = 32_000;
 const TRAINING: &str = "train";
 const MAX_POOLS: usize = 34;
@@ -67,7 +67,7 @@ impl Chart {
         Self { title: printable(&title), unit, times, series, views, limits, forecasts }
     }
 
-    /// Adds the points' times, and gives a maker of series over them.
+    /// Adds the points' times, and returns a function that makes a series over those times.
     fn over<'a, P>(&mut self, points: &'a [(f64, P)]) -> impl Fn(&str, Shape, &Bytes<P>) -> Series + use<'a, P> {
         self.times.push(points.iter().map(|point| rounded(point.0)).collect());
         let (times, unit) = (self.times.len() - 1, self.unit);
@@ -148,7 +148,7 @@ fn visible(mut bands: Vec<Series>) -> Vec<Series> {
 }
 
 fn by_process(chart: &mut Chart, Run { summary, timeline }: &Run) -> Vec<Series> {
-    // Workers come and go with each epoch, so processes are drawn by what they are.
+    // Workers are replaced at each epoch, so processes are grouped by name, rank and role.
     let group = |pid: &u32| {
         let info = summary.processes.get(pid)?;
         Some((&*info.name, info.rank, info.worker))

@@ -1,4 +1,4 @@
-//! The report as one page that needs nothing else. All but the large charts reads without scripts.
+//! The report as one self-contained page. Everything except the large charts works without JavaScript.
 
 mod bill;
 mod charts;

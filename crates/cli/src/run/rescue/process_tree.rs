@@ -17,7 +17,7 @@ const SHUTDOWN_STAGES: [(Option<i32>, Duration); 3] = [
 const POLL: Duration = Duration::from_millis(20);
 
 pub struct ProcessTree {
-    /// Children from before the job: our helpers, and those of a shell that became us.
+    /// Children that existed before the job: our helpers, and those of a shell that ran us with `exec`.
     excluded: Vec<u32>,
 }
 
@@ -46,9 +46,9 @@ impl ProcessTree {
         Vec::from_iter(stopped)
     }
 
-    /// The topmost processes that handle a signal. It would end any other, such as a shell or a data worker.
+    /// The topmost processes that handle a signal. The signal would kill any other, such as a shell or a data worker.
     ///
-    /// Where handlers can't be seen, the user's word is taken for those that hold the memory.
+    /// If handlers can't be read, the largest processes are assumed to have one, since the user named the signal.
     pub fn handlers_of(&self, signal: i32) -> Vec<u32> {
         let members = self.members();
         let size = |pid: &u32| Process(*pid).stat().map_or(0, |stat| stat.resident_bytes);
@@ -67,7 +67,7 @@ impl ProcessTree {
         self.signal_in_turn(&SHUTDOWN_STAGES)
     }
 
-    /// Ends every process at once, so that none does what it would on its way out.
+    /// Ends every process at once, so that none runs its exit handlers or reacts to another's exit.
     pub fn kill(&self) -> bool {
         self.members().into_keys().for_each(|pid| signals::send(pid, libc::SIGSTOP));
         self.signal_in_turn(&SHUTDOWN_STAGES[SHUTDOWN_STAGES.len() - 1..])

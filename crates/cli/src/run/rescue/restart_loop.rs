@@ -21,12 +21,12 @@ use std::time::{Duration, Instant};
 
 /// How long a process that has saved may spend in its exit handlers.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
-/// Trainers are often not our children, so their end is looked for.
+/// Trainers are often not our children, so we poll for their end.
 const POLL: Duration = Duration::from_millis(20);
-/// A SIGTERM this soon after another is the same one by another route, as `timeout` sends it.
+/// A second SIGTERM within this time is a duplicate. `timeout`, for one, sends it by two routes.
 const DUPLICATE_SIGTERM_WINDOW: Duration = Duration::from_secs(2);
 const SAVED: End = End::exited(SAVED_STATUS);
-/// `EX_DATAERR`. It is not the status of a save, on which a scheduler would start the job again and again.
+/// `EX_DATAERR`. This differs from the status of a save, which would make a scheduler restart the job forever.
 const DATA_CHANGED: End = End::exited(65);
 
 /// What lasts for one attempt.
@@ -304,7 +304,8 @@ impl RestartLoop {
                 if signalled.is_some() && end.exit_code == Some(0) {
                     self.note("the job exited with 0 after it was asked to save, so it is taken as finished; to be restarted it must exit with 75".into());
                 }
-                // As when the script came on standard input, or skips its work once it has made its output directory.
+                // The restarted job did not resume. Its script may have come on standard input, or may skip its work
+                // when its output directory exists.
                 if end.exit_code == Some(0) && resumed_from.is_none() && self.latest.is_some() {
                     return Some(self.stop("the restarted command exited with 0 without resuming".into()));
                 }

@@ -1,6 +1,6 @@
-//! The rescue state: a directory through which the supervisor and the job's trainers agree on a save. The agent's
-//! `rescue/state.py` is its other side. Entries are symbolic links, which appear whole and can't be dropped as a
-//! message can.
+//! A directory through which the supervisor and the job's trainers agree on a save. The agent's side is
+//! `rescue/state.py`. Entries are symbolic links, because a link is created atomically and can't be lost like a
+//! message.
 
 use memwarden_sensors::Process;
 use memwarden_watch::saves;

@@ -52,7 +52,8 @@ impl Curve {
         if later >= earlier { f64::INFINITY } else { later.max(0.0).powi(2) / (earlier - later) }
     }
 
-    /// Seconds from `now` until it has gained `bytes`: slowing growth decays, and quickening growth keeps its bend.
+    /// Seconds from `now` until the curve has gained `bytes`. Slowing growth is taken to decay exponentially, and
+    /// accelerating growth to follow the parabola.
     pub fn time_to_gain(&self, bytes: f64, from: f64, now: f64) -> Option<f64> {
         let slope = Some(self.slope_at(now)).filter(|&slope| slope > 0.0)?;
         if self.bend >= 0.0 {

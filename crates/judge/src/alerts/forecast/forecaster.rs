@@ -5,15 +5,16 @@ use super::trend::{Search, Trend};
 use crate::record::finding::Reason;
 use crate::summary::progress::Pace;
 
-/// A forecast looks this many times its evidence ahead, so it first comes with 60% of the time left. Speaking
-/// sooner would alarm on every buffer that fills a fraction of the room.
+/// A forecast looks this many window lengths ahead, so the first one comes with 60% of the time left. An earlier
+/// warning would also fire for every buffer that fills only part of the free memory.
 const REACH: f64 = 1.6;
-/// A trend is noticed this much sooner, and must come true for a while before it is announced.
-const TRIAL_REACH: f64 = 1.4;
-const TRIAL_SHARE_OF_WINDOW: f64 = 0.15;
-/// Growth may pause for this long, and not have stopped.
+/// A trend is noticed this many times further ahead. It must then hold for this share of its window before it is
+/// announced.
+const UNCONFIRMED_REACH: f64 = 1.4;
+const CONFIRMATION_SHARE: f64 = 0.15;
+/// Growth may pause for this share of its window without counting as stopped.
 const PAUSE_SHARE_OF_WINDOW: f64 = 0.35;
-/// A standing forecast is kept up on weaker evidence.
+/// A forecast that has been raised stays raised on weaker evidence.
 const REACH_ONCE_WARNED: f64 = 4.0;
 /// Before a trainer's first step, growth is loading, unless the limit is close.
 const REACH_WHILE_LOADING: f64 = 0.3;
@@ -23,32 +24,33 @@ const MIN_WINDOW_S: f64 = 2.5;
 const MIN_WINDOW_WITHOUT_STEPS_S: f64 = 4.5;
 /// Seen from outside, a framework's imports look like a leak for about this long.
 const MIN_WINDOW_UNAIDED_S: f64 = 8.0;
-/// A search is costly, so it is repeated when the job is this much older, or use has risen by this share of the limit.
+/// A search is costly, so it is repeated only when the job is this share older, or use has risen by this share of the
+/// limit.
 const SEARCH_AGEING: f64 = 0.015;
 const SEARCH_RISE: f64 = 0.01;
 /// A peak that is this many samples old no longer counts as the level to rise from.
 const SEARCH_MEMORY: usize = 12;
-/// From this share of the limit, growth stops because it must.
+/// Above this share of the limit, growth stops only because there is no room left.
 const AT_LIMIT: f64 = 0.97;
 /// From this share of the limit, a corrected forecast comes too late to help.
 const TOO_LATE: f64 = 0.95;
-/// After a false alarm, use must pass its height by this share of the limit.
+/// After a false alarm, use must pass that alarm's peak by this share of the limit before the next forecast.
 const HARMLESS_MARGIN: f64 = 0.01;
 /// A standing forecast is withdrawn only if the job clearly finishes first, so that a close call doesn't flap.
 const FINISH_MARGIN: f64 = 1.3;
-/// Growth is an evaluation's if this share of it is. That fits if this many times what is to come stays below this
-/// share of the limit.
+/// Growth belongs to an evaluation if this share of it came during one. The evaluation fits if its remaining growth,
+/// times this margin, stays below this share of the limit.
 const MIN_PASS_SHARE: f64 = 0.7;
 const PASS_MARGIN: f64 = 1.3;
 const PASS_ROOM: f64 = 0.95;
 /// The level that growth started from is the peak in this first share of its window.
 const START_SHARE: f64 = 0.1;
-/// During its trial, a real leak's predicted end moves back by less than this factor.
+/// While a real leak is being confirmed, its predicted end moves later by less than this factor.
 const MAX_SLIP: f64 = 1.12;
 /// Growth has stopped when it is down to this share of the trend, and has had no trend for this share of the window.
 const STOPPED_RATE: f64 = 0.2;
 const STOPPED_SHARE_OF_WINDOW: f64 = 0.1;
-/// A forecast is repeated when its time left is off by half, and by a fifth of all the time that it spoke of.
+/// A forecast is corrected when its time left is off by half, and also by a fifth of its window plus its time left.
 const MIN_CORRECTION: f64 = 0.5;
 const MIN_CORRECTION_OF_SPAN: f64 = 0.2;
 
@@ -68,17 +70,17 @@ pub enum Change {
 #[derive(Clone, Debug, Default)]
 pub struct Forecaster {
     pub history: History,
-    /// The forecast last raised, and the latest trend that bore it out.
+    /// The forecast that was last raised, and the latest trend that confirmed it.
     standing: Option<(Trend, Trend)>,
     /// A trend not yet announced.
-    on_trial: Option<Trend>,
-    /// The height of the last rise that came to nothing. Only growth beyond it gets a forecast.
+    unconfirmed: Option<Trend>,
+    /// The peak of the last false alarm. Only growth above it gets a forecast.
     harmless_height: f64,
     /// The time and the peak at the last search.
     searched: (f64, f64),
     /// That peak, or the lowest level that use has kept to since. A rise from here calls for a new search.
     rise_from: f64,
-    /// Until then, a lack of growth may be our own census's doing.
+    /// Until this time, a lack of growth may be caused by a census that paused the job.
     pub paused_until: f64,
     /// When the pool last refused an allocation.
     pub refused_at: f64,
@@ -111,12 +113,12 @@ impl Forecaster {
             None => (MIN_WINDOW_UNAIDED_S, REACH),
         };
         let alert_reach = reach;
-        let reach = if self.standing.is_some() { REACH_ONCE_WARNED } else { reach * TRIAL_REACH };
+        let reach = if self.standing.is_some() { REACH_ONCE_WARNED } else { reach * UNCONFIRMED_REACH };
         let (history, refused_at) = (&self.history, self.refused_at);
         let search = Search { history, ceiling, origin, refused_at, now, min_window_s, reach };
         let found = search.run().filter(|trend| has_evidence(trend, pace));
         let finish_s = found.and_then(|trend| pace.time_to_finish(trend.since, now)).unwrap_or(f64::INFINITY);
-        // At the limit, growth stops because it must, and a job that was killed there takes a while to shrink.
+        // Don't withdraw at the limit: growth stops there for lack of room, and a killed job takes a while to shrink.
         let was_at_limit = |trend: &Trend| {
             let lately = self.history.highest(now - PAUSE_SHARE_OF_WINDOW * trend.window_s(), now);
             lately.unwrap_or(peak).max(earlier_peak) >= AT_LIMIT * ceiling
@@ -124,16 +126,16 @@ impl Forecaster {
 
         match (self.standing, found) {
             (None, Some(trend)) => {
-                let proven = self.passes_trial(trend) && peak > self.harmless_height;
+                let proven = self.confirm(trend) && peak > self.harmless_height;
                 let due = trend.eta_s <= alert_reach * trend.window_s() && trend.eta_s < finish_s;
-                if proven && due && !self.is_of_a_pass_that_fits(&trend, ceiling, pace) {
+                if proven && due && !self.is_evaluation_that_fits(&trend, ceiling, pace) {
                     self.raise(trend)
                 } else {
                     None
                 }
             }
             (None, None) => {
-                self.on_trial.take_if(|trend| now - trend.at > 2.0 * TRIAL_SHARE_OF_WINDOW * trend.window_s());
+                self.unconfirmed.take_if(|trend| now - trend.at > 2.0 * CONFIRMATION_SHARE * trend.window_s());
                 None
             }
             (Some((_, latest)), _) if !was_at_limit(&latest) && self.has_stopped(&latest, now) => {
@@ -143,11 +145,11 @@ impl Forecaster {
             }
             (Some(_), Some(trend)) if trend.eta_s > FINISH_MARGIN * finish_s => self.withdraw(Reason::FinishesFirst),
             (Some((said, latest)), found) => {
-                // A new answer stands trial too, and none is worth giving in the last moments.
+                // A correction must be confirmed like a new trend, and is not given in the last moments.
                 match found.filter(|trend| differs_much(&said, trend) && peak < TOO_LATE * ceiling) {
-                    Some(trend) if self.passes_trial(trend) => return self.raise(trend),
+                    Some(trend) if self.confirm(trend) => return self.raise(trend),
                     Some(_) => {}
-                    None => self.on_trial = None,
+                    None => self.unconfirmed = None,
                 }
                 self.standing = Some((said, found.unwrap_or(latest)));
                 None
@@ -155,8 +157,8 @@ impl Forecaster {
         }
     }
 
-    /// What an evaluation gathers ends with it.
-    fn is_of_a_pass_that_fits(&self, trend: &Trend, ceiling: f64, pace: &Pace) -> bool {
+    /// Whether the growth belongs to an evaluation that will end below the limit, and then free what it gathered.
+    fn is_evaluation_that_fits(&self, trend: &Trend, ceiling: f64, pace: &Pace) -> bool {
         let judge = || {
             let (pass, now) = (pace.pass.filter(|it| it.until > trend.since)?, trend.at);
             let (until, before) = (pass.until.min(now), self.history.highest(trend.since, pass.since));
@@ -173,26 +175,28 @@ impl Forecaster {
         judge().unwrap_or(false)
     }
 
-    /// Growth that is slowing, or that noise made up, puts the end off again and again; a leak keeps its date.
-    fn passes_trial(&mut self, trend: Trend) -> bool {
-        let first = *self.on_trial.get_or_insert(trend);
-        if trend.at - first.at < TRIAL_SHARE_OF_WINDOW * first.window_s() {
+    /// Whether a trend's predicted end has held still. A leak's does, while slowing growth or noise keeps moving it
+    /// later.
+    fn confirm(&mut self, trend: Trend) -> bool {
+        let first = *self.unconfirmed.get_or_insert(trend);
+        if trend.at - first.at < CONFIRMATION_SHARE * first.window_s() {
             return false;
         }
-        let kept_its_date = trend.at + trend.eta_s <= first.at + MAX_SLIP * first.eta_s;
-        if !kept_its_date {
-            self.on_trial = Some(trend);
+        let end_has_held = trend.at + trend.eta_s <= first.at + MAX_SLIP * first.eta_s;
+        if !end_has_held {
+            self.unconfirmed = Some(trend);
         }
-        kept_its_date
+        end_has_held
     }
 
     fn raise(&mut self, trend: Trend) -> Option<Change> {
-        self.on_trial = None;
+        self.unconfirmed = None;
         self.standing = Some((trend, trend));
         Some(Change::Raised(trend))
     }
 
-    /// Neither envelope has gained a fair part of what the trend promised, for longer than a pause would last.
+    /// Whether both the floor and the peaks have gained far less than the trend predicted, for longer than a pause
+    /// lasts.
     fn has_stopped(&self, trend: &Trend, now: f64) -> bool {
         let span = (PAUSE_SHARE_OF_WINDOW * trend.window_s()).max(now - trend.at.max(self.paused_until));
         let (earlier, middle) = (now - 1.5 * span, now - span);

@@ -1,4 +1,4 @@
-//! A pool's minima and peaks in bounded memory: the older a stretch, the coarser.
+//! A pool's minima and peaks, in bounded memory. Older history is kept at a coarser resolution.
 
 /// A stretch may cover this share of its own age.
 const COARSENESS: f64 = 1.0 / 64.0;

@@ -1,12 +1,13 @@
 //! Finding steady growth in a pool's history.
 //!
-//! Windows of many lengths are cut into buckets. Each bucket gives one corner of the floor and one of the peaks,
-//! which for a leak, a staircase or a rising sawtooth alike lie on a line. No rule here knows a time scale.
+//! Windows of many lengths are cut into buckets. Each bucket gives one point of the floor and one of the peaks, called
+//! its corners. The corners lie on a line for a smooth leak, a staircase or a rising sawtooth. The "miss" of a fit is
+//! its root-mean-square error. No rule here depends on a time scale.
 
 use super::curve::Curve;
 use super::history::{History, Point, Stretch};
 
-/// Buckets to a window, and the typical miss allowed as a share of the gain. Few corners must line up well.
+/// The number of buckets in a window, and the miss allowed as a share of the gain. Fewer corners must fit more closely.
 const CUTS: [(usize, f64); 3] = [(12, 0.065), (8, 0.05), (5, 0.025)];
 /// Each window is this much shorter than the last, so that four halve it.
 const WINDOW_RATIO: f64 = 0.84;
@@ -16,11 +17,13 @@ const MIN_SAMPLES: usize = 12;
 const MIN_GAIN: f64 = 0.02;
 /// The cheap tests see only part of a window's gain, so they ask for this many times less.
 const ROUGH_SLACK: f64 = 2.5;
-/// A shorter window wins with this share of the miss, less a margin for noise, over this share of the time.
+/// A shorter window is preferred if its miss, plus a margin for noise, is under this share of the best one's. It must
+/// also cover this share of the best window.
 const BETTER_MISS: f64 = 0.6;
 const MISS_NOISE: f64 = 0.004;
 const MIN_SHARE_OF_BEST_WINDOW: f64 = 0.5;
-/// The floor is the steadier envelope. The peaks win by rising this much faster, or by this share of its miss.
+/// The floor is steadier, so it is preferred. The peaks are used if they rise this much faster, or have under this
+/// share of the floor's miss.
 const PEAKS_FASTER: f64 = 1.3;
 const PEAKS_BETTER: f64 = 0.5;
 /// Envelopes rise together when one has this share of the other's rate.
@@ -39,10 +42,10 @@ const BEND_EXPLAINS: f64 = 0.3;
 /// A curve has a parameter more, so its miss is counted double, and never below what noise gives.
 const BEND_PENALTY: f64 = 2.0;
 const MIN_BENT_MISS: f64 = 0.005;
-/// Slowing growth must promise this many times the headroom, since its estimate runs high.
+/// Slowing growth must be expected to gain this many times the headroom, because that estimate tends to be high.
 const LEVELLING_MARGIN: f64 = 1.3;
-/// To see a cycle takes this share of a window before it. Up to this many windows are looked back on, and this share
-/// of the window itself, where the last cycle's top may lie.
+/// A cycle can be seen only with this share of a window of earlier history. The search looks back this many windows. It
+/// also covers this share of the window itself, where the last cycle's top may lie.
 const MIN_CYCLE_PAST: f64 = 0.2;
 const CYCLE_LOOKBACK: f64 = 3.0;
 const CYCLE_OVERLAP: f64 = 1.0 / 6.0;
@@ -86,7 +89,7 @@ pub struct Search<'a> {
     pub ceiling: f64,
     /// When start-up ended.
     pub origin: f64,
-    /// A peak that ended in a refusal is no cycle's top.
+    /// When an allocation was last refused. A peak that ended in a refusal does not count as a cycle's top.
     pub refused_at: f64,
     pub now: f64,
     pub min_window_s: f64,
@@ -104,7 +107,7 @@ impl Search<'_> {
             let (low, high) = window.iter().fold((f64::INFINITY, 0.0f64), |(low, high), stretch| {
                 (low.min(stretch.floor.bytes), high.max(stretch.peak.bytes))
             });
-            // Cheap tests spare a quiet job all fitting.
+            // These cheap tests skip all curve fitting for a job that is not growing.
             let min_gain = (MIN_GAIN * self.ceiling).max((self.ceiling - high) / self.reach) / ROUGH_SLACK;
             if window.len() < MIN_SAMPLES || high - low < min_gain {
                 break;
@@ -115,8 +118,8 @@ impl Search<'_> {
                 }
                 for (buckets, tolerance) in CUTS {
                     let found = self.fit(since, buckets, envelope).filter(|trend| trend.miss <= tolerance);
-                    // Longer windows and finer cuts come first, and give way only to a clearly better fit
-                    // of much of the same time: any one stair is straighter than its staircase.
+                    // Longer windows and finer cuts come first. Only a clearly better fit of much of the same time
+                    // replaces them, because part of a staircase always fits better than the whole.
                     let beats = |found: Trend, best: Trend| {
                         found.miss + MISS_NOISE < BETTER_MISS * best.miss
                             && found.window_s() >= MIN_SHARE_OF_BEST_WINDOW * best.window_s()
@@ -127,7 +130,7 @@ impl Search<'_> {
                 }
             }
         }
-        // Only the best fit is asked whether it levels off: among many windows, noise would straighten one.
+        // Only the best fit is tested for levelling off. Among many windows, noise would make some fit look straight.
         let best = match (floor, peaks) {
             (Some(floor), Some(peaks)) if peaks.bytes_per_s > PEAKS_FASTER * floor.bytes_per_s => Some(peaks),
             (Some(floor), Some(peaks)) if peaks.miss < PEAKS_BETTER * floor.miss => Some(peaks),
@@ -167,7 +170,7 @@ impl Search<'_> {
         }
         // A bend is believed only when it explains most of what the line misses.
         let (line_miss, bent_miss) = (line.typical_miss(&corners) / gain, parabola.typical_miss(&corners) / gain);
-        // One stair of a longer climb also bends upward.
+        // One step of a staircase also bends upward, so an upward bend needs a long window.
         let may_bend = parabola.slope_at(self.now) < line.slope_at(self.now)
             || span >= MIN_QUICKENING_SHARE * (self.now - self.origin);
         let bent = may_bend

@@ -6,10 +6,11 @@ use crate::record::finding::CauseKind;
 
 pub const KIND: CauseKind = CauseKind::named("allocator_retention");
 
-/// The free heap must gain this share of the unexplained growth; more, until libraries have been ruled out.
+/// The heap's free memory must gain this share of the unexplained growth. The share is higher after a quick census,
+/// which does not rule out libraries.
 const MIN_SHARE: f64 = 0.6;
 const MIN_SHARE_AFTER_QUICK_CENSUS: f64 = 0.8;
-/// A free heap that gains far more than the process did has been handed something whole, as by a collection.
+/// If the heap's free memory gains far more than the process did, a lot was freed at once, as by a garbage collection.
 const MAX_SHARE: f64 = 2.0;
 
 pub struct AllocatorRetention;

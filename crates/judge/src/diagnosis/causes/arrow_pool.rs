@@ -20,7 +20,7 @@ impl Rule for ArrowPool {
 
     fn remainder(&self, rest: &Remainder) -> Option<Part> {
         let growth = rest.confirmed()?;
-        // Tables that a variable keeps are in the pool too, and have been named.
+        // The pool also counts tables that a variable keeps, and those have already been reported.
         let named = 1.0 - rest.fraction;
         let share =
             growth.share_of(|census| census.arrow).filter(|&share| share - named > MIN_SHARE * rest.fraction)?;

@@ -1,4 +1,4 @@
-//! A device ran out in work that need not be done that way: a graph in inference, or a call with a leaner form.
+//! A device ran out during avoidable work: an autograd graph built in inference, or a call that has a cheaper form.
 
 use crate::diagnosis::situation::words::size;
 use crate::diagnosis::situation::{BLAME_SHARE, DeviceOom, Diagnosis, Rule};
@@ -28,7 +28,7 @@ impl Rule for AvoidableWork {
                 format!("{FIX_NO_GRAD}, unless you need its gradients"),
             ));
         }
-        // Any call may be the one that finds a device full, so this one must have taken much of it.
+        // Any call can happen to be the one that fails, so blame this one only if it took much of the device.
         let taken = error.allocated_bytes.saturating_sub(roles.total()) + error.request_bytes.unwrap_or(0);
         let work = error.work.filter(|_| taken as f64 >= BLAME_SHARE * oom.limit)?;
         let summary = format!("{} on {}", work.summary(), error.pool);

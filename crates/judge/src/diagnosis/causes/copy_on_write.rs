@@ -7,7 +7,7 @@ use crate::record::finding::CauseKind;
 
 const KIND: CauseKind = CauseKind::named("copy_on_write");
 
-/// Only a few forks are surveyed, so their copying need show just this share of the unseen growth.
+/// Only a few forked processes are measured, so their copying needs to explain only this share of the unseen growth.
 const MIN_SURVEYED_SHARE: f64 = 0.3;
 /// A variable is named if it has this share of what the parent's variables hold, in at least this many Python objects.
 const MIN_SHARE_OF_PARENT: f64 = 0.4;
@@ -31,7 +31,7 @@ impl Rule for CopyOnWrite {
     }
 
     fn host_growth(&self, growth: &HostGrowth, unseen: f64) -> Vec<Diagnosis> {
-        // The survey after a death has no forks left to measure.
+        // Use the last survey that has a figure, because no forked process is left to measure after the job dies.
         let copied = growth.context.evidence.surveys.iter().rev().find_map(|(_, survey)| survey.copied);
         let copied = size(copied.unwrap_or(0) as f64);
         let words = |gains| format!("forked processes have copied {copied} of their parent's pages, and copy {gains}");
@@ -48,7 +48,7 @@ impl Rule for CopyOnWrite {
 fn likeliest_read(context: Context) -> Option<Holder> {
     let has_forked = |pid| context.summary.processes.values().any(|it| it.forked && it.parent == pid);
     let (_, census) = context.evidence.censuses(&PoolId::Host).rfind(|(_, it)| has_forked(it.pid))?;
-    // A data frame's items are those of its columns of objects.
+    // A data frame's Python objects are in its columns, so look at the nodes below the holder too.
     let is_of_objects = |it: &Holder| {
         let is_within = |&at: &usize| lineage(census, at).iter().any(|node| std::ptr::eq(*node, it.node));
         let items = (0..census.nodes.len()).filter(is_within).map(|at| census.nodes[at].items).max().unwrap_or(0);

@@ -5,7 +5,7 @@ use super::retained_graph::KIND;
 use crate::diagnosis::situation::{Part, Remainder, Rule};
 use crate::record::finding::CauseKind;
 
-/// The lost graphs can't be weighed, so they are blamed only for the greater part of a process's growth.
+/// The leaked graphs can't be measured, so they are blamed only if this share of a process's growth is unexplained.
 const MIN_SHARE: f64 = 0.5;
 
 const FIX: &str = "take the gradient with `torch.autograd.grad(loss, inputs, create_graph=True)` in place of `backward`, \

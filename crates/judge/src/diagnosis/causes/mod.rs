@@ -1,4 +1,4 @@
-//! One file for each cause, with its evidence, its rule, its words and its fix.
+//! Each cause has one file, with its rule, its message and its fix.
 
 use crate::common::engines::Refusal;
 use crate::diagnosis::situation::{Diagnosis, Rule};
@@ -25,7 +25,7 @@ pub(crate) mod too_large;
 pub(crate) mod too_many_processes;
 pub(crate) mod unknown;
 
-/// Where only one cause can answer, the earlier wins. So the more specific comes first, and `unknown` last.
+/// When only one cause can be given, the earliest rule wins. So specific rules come first, and `unknown` comes last.
 pub(crate) const RULES: &[&dyn Rule] = &[
     &retained_objects::RetainedObjects,
     &retained_graph::RetainedGraph,
@@ -54,7 +54,7 @@ pub(crate) fn rule_for(kind: &CauseKind) -> Option<&'static dyn Rule> {
     RULES.iter().copied().find(|rule| rule.kind() == *kind)
 }
 
-/// An engine has worked out by itself what it lacks.
+/// The cause of an inference engine's refusal to start. The engine's own error says what it lacks.
 pub(crate) fn for_refusal(refusal: Refusal) -> Diagnosis {
     let rule: &dyn Rule =
         if let Refusal::Occupied { .. } = refusal { &neighbour::Neighbour } else { &too_large::TooLarge };

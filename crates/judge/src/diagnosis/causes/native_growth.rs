@@ -8,11 +8,11 @@ use crate::record::finding::CauseKind;
 
 pub const KIND: CauseKind = CauseKind::named("native_growth");
 
-/// It is found by elimination, so it must be this share of the process's growth.
+/// Native growth is found by ruling out other causes, so it must be at least this share of the process's growth.
 const MIN_SHARE: f64 = 0.4;
-/// Python objects with no one holder may have gained up to this share of it.
+/// Python objects that have no single holder may explain at most this share of that growth.
 const MAX_UNNAMED_SHARE: f64 = 0.5;
-/// Only a lower bound of the garbage is known, so there must be under this share of the growth.
+/// A census gives only a lower bound for garbage, so the garbage must be under this share of the growth.
 const MAX_GARBAGE_SHARE: f64 = 0.2;
 
 const FIX: &str = "find the library that is called again and again: close or free what it returns, or run it in a worker that is \

@@ -9,7 +9,7 @@ use crate::record::finding::CauseKind;
 
 pub const KIND: CauseKind = CauseKind::named("neighbour");
 
-/// If the job's forks can't have copied even this share of the unseen growth, it is not theirs.
+/// If the job's forked processes can't have copied even this share of the unseen growth, other programs caused it.
 const MIN_COPYABLE_SHARE: f64 = 0.3;
 /// Otherwise the surveys must show other programs gaining this share of it.
 const MIN_SURVEYED_SHARE: f64 = 0.5;
@@ -53,7 +53,8 @@ impl Rule for Neighbour {
     }
 
     fn device_growth(&self, growth: &DeviceGrowth) -> Vec<Diagnosis> {
-        // With no process ids, only a fresh report of the job's allocators tells its share from anyone else's.
+        // Without process ids, the job's share can be told from other programs' only by a fresh report of its
+        // allocators.
         let is_reported = !growth.latest.allocators.is_empty() && !growth.latest.stale;
         let Some(shares) = growth.latest.shares.filter(|shares| !shares.inferred || is_reported) else {
             return Vec::new();

@@ -4,7 +4,7 @@ use super::native_growth::KIND;
 use crate::diagnosis::situation::{Part, Remainder, Rule};
 use crate::record::finding::CauseKind;
 
-/// It has no counter, so it is blamed only for the greater part of a process's growth.
+/// The profiler's memory can't be measured, so it is blamed only if this share of a process's growth is unexplained.
 const MIN_SHARE: f64 = 0.5;
 
 const FIX: &str = "turn the profiler off, or record a few steps: pass `schedule=torch.profiler.schedule(wait=1, \

@@ -1,4 +1,4 @@
-//! Unreachable objects refer to each other, and the garbage collector does not come for them.
+//! Unreachable objects refer to each other, and the garbage collector does not run often enough to free them.
 
 use crate::common::pool::PoolId;
 use crate::common::size::format_count;
@@ -13,7 +13,8 @@ const KIND: CauseKind = CauseKind::named("reference_cycles");
 const MIN_SHARE: f64 = 0.25;
 /// Garbage that had once taken this share of the limit is blamed for a later rise that is no larger.
 const MIN_SHARE_OF_LIMIT: f64 = 0.5;
-/// Near the limit, a census has no room to look for garbage. One that once found this share of the limit stands in.
+/// Near the limit, a census has no room to look for garbage. An earlier census is used instead, if its garbage was this
+/// share of the limit.
 const MIN_EARLIER_SHARE_OF_LIMIT: f64 = 0.04;
 
 /// Imports leave a few of a library's objects as garbage.
@@ -31,7 +32,7 @@ impl Rule for ReferenceCycles {
     fn process_growth(&self, growth: &ProcessGrowth) -> Vec<Part> {
         let Some(latest) = &growth.later.garbage else { return Vec::new() };
         let between = growth.share_of(|census| Some(census.garbage.as_ref()?.bytes));
-        // Garbage is all growth, so one count of it can also be weighed against all that the process has gained.
+        // All garbage is new memory, so a single count can also be compared with the process's whole growth.
         let (most, in_all) = growth.most_garbage().unwrap_or((latest, 0.0));
         let garbage = if most.bytes > latest.bytes { most } else { latest };
         let share = between.filter(|_| !garbage.name.is_empty()).unwrap_or(0.0).max(in_all);
@@ -61,7 +62,7 @@ impl Rule for ReferenceCycles {
         (at < rest.context.window.since && garbage.bytes as f64 >= MIN_EARLIER_SHARE_OF_LIMIT * ceiling).then_some(part)
     }
 
-    /// Each collection withdraws the forecast, so the last climb may have none.
+    /// Each garbage collection withdraws the forecast, so the last rise may have had no forecast.
     fn sudden_rise(&self, rise: &SuddenRise) -> Option<Diagnosis> {
         let (at, garbage) = last_garbage(rise.context, rise.culprit()?)?;
         let (held, who, when) = (garbage.bytes as f64, rise.who(), rise.context.when(at));

@@ -15,7 +15,7 @@ const FIX_STATE: &str =
     "`.detach()` the hidden state that is carried from step to step, and evaluate under `torch.no_grad()`";
 /// A recurrent layer's state is at most this many tensors.
 const MAX_STATE_TENSORS: u64 = 2;
-/// A graph is blamed after a quick census too, if the free heap gained this share of what is unexplained.
+/// A quick census is enough to blame a graph, if the heap's free memory gained this share of the unexplained growth.
 const MIN_FREE_HEAP_SHARE: f64 = 0.6;
 /// The advice names this many other holders.
 const MAX_OTHERS: usize = 2;
@@ -31,12 +31,13 @@ impl Rule for RetainedGraph {
         graphs(growth).collect()
     }
 
-    /// Autograd nodes pin far more of the heap than their own size, so a lengthening graph is to blame for it.
+    /// Autograd nodes keep far more heap from being freed than their own size, so a growing graph is blamed for the
+    /// rest.
     fn remainder(&self, rest: &Remainder) -> Option<Part> {
-        let is_holes = |growth: &ProcessGrowth| {
+        let free_heap_grew = |growth: &ProcessGrowth| {
             growth.share_of(|census| census.malloc_free).is_some_and(|it| it > MIN_FREE_HEAP_SHARE * rest.fraction)
         };
-        let growth = rest.censuses.filter(|growth| growth.is_thorough() || is_holes(growth))?;
+        let growth = rest.censuses.filter(|growth| growth.is_thorough() || free_heap_grew(growth))?;
         let (graph, holder) = graphs(growth).zip(holders(growth)).next()?;
         let (name, contents, when) = (holder.path.clone(), contents(holder), growth.context.when(growth.between.until));
         let words = move |who: &str, rate: &str| {
@@ -63,7 +64,7 @@ fn graphs(growth: &ProcessGrowth) -> impl Iterator<Item = Part> {
     holders(growth).map(|holder| growth.held_by(holder, KIND, contents(holder), &fix(growth, holder)))
 }
 
-/// Graphs share their nodes, so none is freed until every name lets go, however little it seems to hold.
+/// Graphs share their nodes, so nothing is freed until every variable drops its graph. The fix names the others too.
 fn fix(growth: &ProcessGrowth, holder: &Holder) -> String {
     let calling = growth.context.growth_site(growth.later.pid).and_then(|site| site.calling);
     let is_parameter = |it: &&Node| it.class == "Parameter" || ["._parameters", "['params']"].contains(&&*it.label);

@@ -12,16 +12,17 @@ use crate::record::finding::CauseKind;
 
 const KIND: CauseKind = RETAINED_OBJECTS;
 
-/// Views are the cause when this share of what they keep alive is not in them.
+/// Views are the cause when this share of the memory that they keep alive lies outside the views themselves.
 const MIN_UNVIEWED_SHARE: f64 = 0.5;
-/// A sample of views that share their storage overstates it, and then gains more than this share of the growth.
+/// Sampling overstates views that share their storage. A gain above this multiple of the growth is a sign of that.
 const MAX_VIEWS_GAIN: f64 = 1.6;
-/// Views are Arrow's when its pool gained this share of what they did.
+/// The views are taken for Arrow tables when Arrow's pool gained this share of their gain.
 const MIN_ARROW_SHARE: f64 = 0.5;
-/// glibc is slow to reuse the aligned block of a dropped tensor, so tensors that come and go get this share of the room.
+/// glibc is slow to reuse a freed tensor's aligned block, so advice lets tensors use only this share of the free
+/// memory.
 const TENSORS_SHARE_OF_ROOM: f64 = 0.5;
 
-/// A variable's copies are the cause from this many calls of its function.
+/// A local variable's copies are the cause when at least this many calls of its function are running.
 const MIN_FRAMES: u64 = 16;
 
 const FIX_THREADS: &str = "end each thread when its work is done, or hand the work to one `ThreadPoolExecutor`";
@@ -56,7 +57,7 @@ impl Rule for RetainedObjects {
     }
 }
 
-/// A variable of a function that ever more threads, or ever deeper calls, are in.
+/// Explains a local variable whose function is running in more and more threads, or in deeper and deeper recursion.
 fn in_frames(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     let frames = holder.lineage.first()?.other_frames + 1;
     let in_threads = growth.later.threads > growth.earlier.threads && growth.later.threads >= MIN_FRAMES;
@@ -65,7 +66,7 @@ fn in_frames(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     (frames >= MIN_FRAMES).then_some(Part { line_with: if in_threads { &["Thread("] } else { &[] }, ..part })
 }
 
-/// An array that was allocated whole and is being written, or a deque that has a `maxlen`.
+/// Explains a holder with a fixed capacity: a preallocated array that is being written, or a deque with a `maxlen`.
 fn bounded(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     if holder.is_filled {
         let fix = "give it a smaller capacity, or keep it on disk, in a `numpy.memmap`";
@@ -107,7 +108,7 @@ fn bounded(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
 fn unbounded(growth: &ProcessGrowth, holder: &Holder) -> Part {
     let node = holder.node;
     let contents = match node {
-        // A cache's items are its own records, and not its entries.
+        // The items of an `lru_cache` are its internal records, so their count is not the number of cached results.
         _ if node.class.contains("lru_cache") => String::new(),
         _ if node.tensors > 1 => format!("{}, ", count(node.tensors, "tensor")),
         _ if node.items > 1 => format!("{}, ", count(node.items, "item")),
@@ -123,7 +124,7 @@ fn unbounded(growth: &ProcessGrowth, holder: &Holder) -> Part {
         call_at(Some(&site)).filter(|_| is_own && holder.lineage[0].in_library).map(|call| call.fix.to_owned())
     };
     let fix = fix.or_else(|| owner(&holder.lineage).map(|it| of_call(it).unwrap_or_else(|| for_library(it))));
-    // Users hang their own attributes on libraries' objects too.
+    // Users also set their own attributes on a library's objects, so the library's advice is only a fallback.
     let parent = holder.lineage.iter().rev().nth(1).filter(|it| !it.package.is_empty() && fix.is_none());
     let library_fix = parent.map(|it| for_library(&it.package));
     Part {
@@ -157,7 +158,7 @@ fn fix_for_views(growth: &ProcessGrowth, &Holder { node, gained, .. }: &Holder) 
     (node.unviewed_bytes as f64 > MIN_UNVIEWED_SHARE * node.bytes as f64).then_some(fix)
 }
 
-/// How many items fit. A trial's limit is not the one that the job will have.
+/// How many items would fit. It is `None` under `--diagnose`, because the real job will have a different limit.
 fn fitting(growth: &ProcessGrowth, holder: &Holder) -> Option<u64> {
     let node = holder.node;
     let room = growth.room_for(holder).filter(|_| !growth.context.job_only && node.items > 1 && node.bytes > 0)?;

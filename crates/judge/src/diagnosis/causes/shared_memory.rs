@@ -31,7 +31,7 @@ impl Rule for SharedMemory {
         vec![diagnose(growth.context, growth.rates.last, part)]
     }
 
-    /// A thorough census may yet find a holder, which says more.
+    /// Waits for a thorough census, because that may find a holder, which is a more useful answer.
     fn remainder(&self, rest: &Remainder) -> Option<Part> {
         let searched = rest.censuses.is_none_or(|it| it.confirmed && it.later.stages >= Census::LIBRARY_STAGE);
         let words = |who: &str, rate: &str| format!("{who} maps ever more shared memory, gaining {rate}");
@@ -63,7 +63,7 @@ impl Rule for SharedMemory {
     }
 }
 
-/// `with` is given where the shared memory is, and the fix. A loader's batches are in no directory.
+/// Calls `with` with the location of the shared memory and the fix. A DataLoader's batches are not in any directory.
 fn diagnose(context: Context, snapshot: &Snapshot, with: impl Fn(&str, &str) -> Diagnosis) -> Diagnosis {
     let bytes = size(snapshot.shared as f64);
     if let Some(it) = context.shm_directory(snapshot) {

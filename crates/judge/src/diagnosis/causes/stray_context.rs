@@ -5,7 +5,7 @@ use crate::diagnosis::situation::{BLAME_SHARE, DeviceOom, Diagnosis, Rule};
 use crate::diagnosis::waste::{FIX_STRAYS as FIX, STRAY_CONTEXT as KIND};
 use crate::record::finding::CauseKind;
 
-/// They are pure waste, so this share of the limit is enough.
+/// Stray contexts are pure waste, so this small share of the limit is enough to blame them.
 const MIN_SHARE: f64 = 0.01;
 
 pub struct StrayContext;

@@ -47,7 +47,7 @@ impl Rule for TooLarge {
             .collect()
     }
 
-    /// What one statement builds has no name until the statement ends.
+    /// No variable holds a statement's result until the statement ends, so a census can't name it.
     fn remainder(&self, rest: &Remainder) -> Option<Part> {
         let growth = rest.confirmed().filter(|it| it.later.stages > 0 && rest.fraction >= MIN_STATEMENT_SHARE)?;
         let call = call_at(Some(growth.one_statement()?));
@@ -84,7 +84,7 @@ impl Rule for TooLarge {
     }
 }
 
-/// The user can't change the variable, only the call.
+/// Explains an array that a library function is filling. It blames the call, since the variable is not the user's.
 fn result(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     let full = holder.full_bytes().filter(|_| holder.is_result_of_call())?;
     let call = call_at(growth.context.growth_site(growth.later.pid).as_ref());

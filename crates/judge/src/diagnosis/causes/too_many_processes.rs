@@ -8,17 +8,18 @@ use std::collections::BTreeMap;
 
 const KIND: CauseKind = CauseKind::named("too_many_processes");
 
-/// A sudden rise is the number's fault with this many new processes, none of which took this share of it.
+/// The number of processes is blamed for a sudden rise if at least this many are new, and no process took this share of
+/// the rise.
 const MIN_NEW_PROCESSES: f64 = 3.0;
 const MAX_SHARE_OF_ONE: f64 = 0.4;
 /// A job that dies before its steps are under way has too many workers if they hold this share of the limit.
 const MIN_WORKERS_SHARE: f64 = 0.3;
-/// How much they still needed is not known, so the advice is to start only one in this many.
-const CUT: u32 = 4;
+/// How much more the processes needed is not known, so the advice divides their number by this.
+const REDUCTION_FACTOR: u32 = 4;
 /// A pool is too large when its processes, without the largest, hold this share of the limit.
 const MIN_POOL_SHARE: f64 = 0.5;
 
-/// What starts processes. The first counts only while a loader has workers.
+/// Source text that starts processes. The first entry is used only while a DataLoader has workers.
 const STARTERS: &[&str] =
     &["DataLoader(", "Popen(", "Process(", ".Pool(", " Pool(", "ProcessPoolExecutor(", "Parallel(", "os.fork("];
 
@@ -37,7 +38,7 @@ impl Rule for TooManyProcesses {
         KIND
     }
 
-    /// Forks that pile up count by their number, however little of them is yet their own.
+    /// A growing number of processes claims the unseen growth, even if they still share most pages with their parent.
     fn claims_unseen_growth(&self, growth: &HostGrowth) -> bool {
         growth.rates.piling_up
     }
@@ -52,11 +53,11 @@ impl Rule for TooManyProcesses {
     }
 
     fn at_limit(&self, context: Context) -> Option<Diagnosis> {
-        crowd(context, context.fullest_snapshot()?, |_| true)
+        copies_of_one_program(context, context.fullest_snapshot()?, |_| true)
     }
 
     fn sudden_rise(&self, rise: &SuddenRise) -> Option<Diagnosis> {
-        if let Some(compilers) = crowd(rise.context, &rise.after, |name| COMPILERS.contains(&name)) {
+        if let Some(compilers) = copies_of_one_program(rise.context, &rise.after, |name| COMPILERS.contains(&name)) {
             return Some(compilers);
         }
         let workers = Workers::of(rise.context, &rise.after).filter(|it| it.bytes >= MIN_WORKERS_SHARE * rise.ceiling);
@@ -72,8 +73,8 @@ impl Rule for TooManyProcesses {
         }
         let (count, name) = (rise.after.count, rise.context.new_processes(&Snapshot::default(), &rise.after));
         let summary = format!("the job's {count} processes{name}, don't fit in {} together", size(rise.ceiling));
-        if is_full_of_a_pool(rise) {
-            let fewer = ((count - 1) / CUT).max(1);
+        if is_filled_by_a_process_pool(rise) {
+            let fewer = ((count - 1) / REDUCTION_FACTOR).max(1);
             let fix = format!(
                 "start fewer, with `n_jobs`, `processes` or `max_workers`: try {fewer}; or ask for more memory"
             );
@@ -90,8 +91,8 @@ impl Rule for TooManyProcesses {
     }
 }
 
-/// Copies of one program, which are no ranks and no loader's workers, and which hold much of the limit together.
-fn crowd(context: Context, snapshot: &Snapshot, is_wanted: fn(&str) -> bool) -> Option<Diagnosis> {
+/// Explains copies of one program that together hold much of the limit. Ranks and DataLoader workers don't count.
+fn copies_of_one_program(context: Context, snapshot: &Snapshot, is_wanted: fn(&str) -> bool) -> Option<Diagnosis> {
     let (ceiling, mut programs) = (context.host()?.1, BTreeMap::<&str, Vec<u64>>::new());
     for process in &snapshot.processes {
         let info = context.summary.processes.get(&process.0).filter(|it| !it.worker && it.rank.is_none());
@@ -99,11 +100,11 @@ fn crowd(context: Context, snapshot: &Snapshot, is_wanted: fn(&str) -> bool) -> 
     }
     // The largest may be the parent of the rest, and the one at fault.
     let others = |sizes: &[u64]| (sizes.iter().sum::<u64>() - sizes.iter().max().unwrap_or(&0)) as f64;
-    let is_crowd = |(name, sizes): &(&str, Vec<u64>)| {
+    let is_too_many = |(name, sizes): &(&str, Vec<u64>)| {
         is_wanted(name) && sizes.len() as f64 > MIN_NEW_PROCESSES && others(sizes) >= MIN_WORKERS_SHARE * ceiling
     };
-    let (name, sizes) = programs.into_iter().filter(is_crowd).max_by_key(|it| it.1.iter().sum::<u64>())?;
-    let (held, fewer) = (size(sizes.iter().sum::<u64>() as f64), (sizes.len() as u32 / CUT).max(1));
+    let (name, sizes) = programs.into_iter().filter(is_too_many).max_by_key(|it| it.1.iter().sum::<u64>())?;
+    let (held, fewer) = (size(sizes.iter().sum::<u64>() as f64), (sizes.len() as u32 / REDUCTION_FACTOR).max(1));
     let fix = match COMPILERS.contains(&name) {
         true => format!(
             "compile fewer files at once: set `TORCHINDUCTOR_COMPILE_THREADS={fewer}` for `torch.compile`, or `MAX_JOBS={fewer}` for an extension"
@@ -117,8 +118,8 @@ fn crowd(context: Context, snapshot: &Snapshot, is_wanted: fn(&str) -> bool) -> 
     ))
 }
 
-/// Many like processes hold the memory. Their last rise may be small, as when a killed worker has been replaced.
-fn is_full_of_a_pool(&SuddenRise { context, ref after, ceiling, .. }: &SuddenRise) -> bool {
+/// Whether many similar processes hold the memory. Their last rise may be small, as when a killed worker was replaced.
+fn is_filled_by_a_process_pool(&SuddenRise { context, ref after, ceiling, .. }: &SuddenRise) -> bool {
     let has_ranks = after.processes.iter().any(|it| context.rank_of(it.0).is_some());
     let largest = after.processes.iter().map(|it| it.1).max().unwrap_or(0) as f64;
     let is_spread = after.own as f64 - largest >= MIN_POOL_SHARE * ceiling && largest < MAX_SHARE_OF_ONE * ceiling;

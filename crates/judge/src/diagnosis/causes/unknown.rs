@@ -1,4 +1,4 @@
-//! The evidence falls short. This says what was seen and what is missing, which beats a guess.
+//! No other rule has enough evidence. This one reports what was seen and what is missing, instead of guessing.
 
 use crate::diagnosis::fixes::call_at;
 use crate::diagnosis::situation::words::size;
@@ -51,7 +51,7 @@ impl Rule for Unknown {
             },
         };
         let may_be_cycles = rest.censuses.is_some_and(|it| it.later.stages > 0 && it.later.garbage.is_none());
-        // Where a census fell short, the stack may still show a call that is known to take memory.
+        // Even if the census was incomplete, the stack may show a call that is known to take memory.
         let site =
             rest.context.growth_site(rest.grower.pid).filter(|_| rest.censuses.is_some_and(|it| !it.is_thorough()));
         if let Some((call, name)) =

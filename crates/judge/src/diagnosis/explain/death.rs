@@ -10,14 +10,14 @@ use crate::diagnosis::situation::{Breakdown, Context, Crashed, Diagnosis, Sudden
 use crate::record::evidence::Crash;
 use crate::record::finding::{Alert, AlertKind};
 
-/// Shares of a forecast's window: its start, and the end in which a last spike would lie.
+/// Positions in a forecast's window: where its start ends, and where a final spike would begin.
 const START: f64 = 0.1;
 const LAST_RISE: f64 = 0.9;
-/// Growth is explained without this last bit of the window, which holds the spike's snapshots.
+/// Growth is explained from this share of the window, because the rest holds the spike's snapshots.
 const BEFORE_SPIKE: f64 = 0.97;
-/// Growth is judged without a crawl at the limit if the climb took under this share of the window.
+/// If the job reached its limit within this share of the window, the time that it then spent there is left out.
 const MAX_CLIMB_SHARE: f64 = 0.6;
-/// A last rise is a cause of its own from this share of the growth before it, and this share of the limit.
+/// A final rise is a separate cause if it is this share of the growth before it, and this share of the limit.
 const MIN_SPIKE_OF_GROWTH: f64 = 0.6;
 const MIN_SPIKE_OF_LIMIT: f64 = 0.1;
 /// The last step is the whole cause if it took this share of the room that the first steps had left.
@@ -25,28 +25,31 @@ const MIN_LAST_STEP_SHARE: f64 = 0.8;
 
 /// A job has reached a steady state after this many steps.
 const STEADY_STEPS: f64 = 2.0;
-/// Without steps, it must have run this long, and its floor kept within this share of the limit for three parts in ten.
+/// A job without steps is steady if it ran this long, and its floor stayed within this share of the limit for three
+/// consecutive tenths of that time.
 const MIN_STEADY_RUN_S: f64 = 1.5;
 const PARTS: usize = 10;
 const STEADY_PARTS: usize = 3;
 const STEADY_RANGE: f64 = 0.02;
-/// From this share of the limit, use stands still because it must.
+/// Above this share of the limit, level use only means that there is no room left to grow.
 const AT_LIMIT: f64 = 0.97;
-/// The shares of an unwarned job's life in which its early and its late floor are taken.
+/// For a job that had no forecast, the early and the late floor are measured in these parts of its life.
 const EARLY: (f64, f64) = (0.0, 0.3);
 const LATE: (f64, f64) = (0.6, 0.95);
-/// Growth too ragged to forecast is still the cause if it came to this share of the room that was then left.
+/// Growth that was too uneven to forecast is still the cause, if it came to this share of the room that remained after
+/// it.
 const MIN_GRADUAL_SHARE: f64 = 0.7;
-/// A leak too quick for a forecast is judged by censuses this near the end, and from this long before the first.
+/// A leak that is too fast to forecast is judged by the censuses in this many last seconds. Its window starts this long
+/// before the first of them.
 const QUICK_LEAK_S: f64 = 8.0;
 const BEFORE_CENSUS_S: f64 = 3.0;
 
-/// Largest first. The context's window is replaced by the time that led up to the death.
+/// The causes of a death, largest first. The context's window is replaced by the time that led up to the death.
 pub fn death(context: Context) -> Vec<Diagnosis> {
     let Context { summary, evidence, alerts, .. } = context;
     let killed_at = summary.last_kill.map(|(at, _)| at);
     let until = killed_at.or(evidence.crash.as_ref().map(|(at, _)| *at)).unwrap_or(summary.duration_s);
-    // A kill frees memory, which withdraws the forecast that foretold it.
+    // A kill frees memory, which withdraws the forecast. Such a forecast still counts.
     let stood = |alert: &&Alert| alert.withdrawn_at_s.is_none_or(|at| killed_at.is_some_and(|kill| at >= kill));
     let forecasts = summary.alerts.iter().filter(|it| it.kind == AlertKind::Forecast).filter(stood);
     let growing_since = forecasts.filter_map(|alert| Some(alert.at_s - alert.window_s?)).reduce(f64::min);
@@ -80,7 +83,7 @@ pub fn death(context: Context) -> Vec<Diagnosis> {
     all
 }
 
-/// What fills the host where no growth was explained.
+/// Explains what fills the host, when no growth could be explained.
 pub fn at_limit(context: Context) -> Vec<Diagnosis> {
     Vec::from_iter(RULES.iter().find_map(|rule| rule.at_limit(context)))
 }
@@ -97,7 +100,7 @@ fn after_crash(context: Context, crash: &Crash, was_forecast: bool) -> Vec<Diagn
     Vec::from_iter(diagnosis.map(|it| context.blame(Some(crash.pid), it.allocated_at(crash.site.clone()))))
 }
 
-/// One large allocation can take long enough to be forecast. Its process then never gets round to a census.
+/// One large allocation can be slow enough to get a forecast. The process is then too busy to take a census.
 fn was_one_call(context: Context) -> bool {
     let Context { evidence, window, .. } = context;
     let Some((asked_at, (_, site))) = evidence.unanswered_since.zip(context.peak_site(window.since)) else {
@@ -107,8 +110,8 @@ fn was_one_call(context: Context) -> bool {
     !had_census && (window.until - asked_at < QUICK_LEAK_S || call_at(Some(&site)).is_some())
 }
 
-/// When the last step began and the level before it, if that step made nearly all of the job's rise in a few seconds.
-/// Such a step can be forecast, and can answer a census if its work is done without the GIL.
+/// If the last step made nearly all of the job's rise in a few seconds, gives its start and the level before it. Such a
+/// step can get a forecast. It can also answer a census, if it works without the GIL.
 fn last_steps_rise(context: Context) -> Option<(f64, f64)> {
     let (window, pace, (history, ceiling)) = (context.window, context.alerts.pace(), context.host()?);
     let (first_at, began) = pace.span().filter(|(_, began)| window.until - began < QUICK_LEAK_S)?;
@@ -121,7 +124,7 @@ fn last_steps_rise(context: Context) -> Option<(f64, f64)> {
     (room(stepping.until) >= MIN_LAST_STEP_SHARE * room(stepping.at(EARLY.1))).then_some((began, level))
 }
 
-/// A spike may still have finished the job early.
+/// Explains a death that was forecast. A spike may still have killed the job before the growth would have.
 fn after_forecast(context: Context) -> Vec<Diagnosis> {
     let (window, growth) = (context.window, host::unranked(context));
     let last_rise = || {
@@ -149,7 +152,7 @@ fn without_forecast(context: Context) -> Vec<Diagnosis> {
         let range = minima.clone().fold(0.0, f64::max) - minima.clone().fold(ceiling, f64::min);
         minima.count() >= 2 && range < STEADY_RANGE * ceiling
     };
-    // A job that stands still for a census is in no steady state.
+    // A pause for a census looks level, but it is not a steady state.
     let ran =
         |part: &Window| context.evidence.pauses.iter().all(|(_, it)| it.until < part.since || it.since > part.until);
     let parts: Vec<_> = window.split(PARTS).map(|part| floor(part).filter(|_| ran(&part))).collect();
@@ -161,7 +164,7 @@ fn without_forecast(context: Context) -> Vec<Diagnosis> {
     if let Some(leak) = quick_leak(context, was_steady) {
         return leak;
     }
-    // The late floor would lie in such a rise.
+    // If the last step's rise began this early, the late floor would be measured inside it.
     if let Some((since, level)) = last_steps_rise(context).filter(|(since, _)| *since < window.at(LATE.0)) {
         return Vec::from_iter(sudden_rise(context, since, Some(level)));
     }
@@ -184,7 +187,8 @@ fn without_forecast(context: Context) -> Vec<Diagnosis> {
     Vec::from_iter(sudden_rise(context, window.at(LATE.0), Some(late)))
 }
 
-/// A job may crawl at its limit for a while before it is killed, and that is neither a steady state nor slower growth.
+/// The window up to when the job reached its limit. A job may thrash there before it is killed, and that time is
+/// neither a steady state nor slower growth.
 fn before_the_limit(context: Context) -> Window {
     let window = context.window;
     let Some((history, ceiling)) = context.host() else { return window };
@@ -198,7 +202,7 @@ fn before_the_limit(context: Context) -> Window {
     Window { until: since.filter(|it| !stepped(it) && *it > window.since).unwrap_or(window.until), ..window }
 }
 
-/// A holder that censuses in the job's last seconds saw growing. One that is filled by loading is no leak.
+/// Explains a holder that grew between censuses in the job's last seconds. Loading data does not count as a leak.
 fn quick_leak(context: Context, was_steady: bool) -> Option<Vec<Diagnosis>> {
     let (window, (history, ceiling)) = (context.window, context.host()?);
     let last_seconds = Window { since: (window.until - QUICK_LEAK_S).max(window.since), ..window };
@@ -206,7 +210,7 @@ fn quick_leak(context: Context, was_steady: bool) -> Option<Vec<Diagnosis>> {
     let climb = Window { since: (first_at - BEFORE_CENSUS_S).max(window.since), ..window };
     let growth = host::host_growth(context.over(climb));
     let first = growth.first().filter(|it| it.cause.holder.is_some() && it.share() >= MAIN_SHARE)?;
-    // The same pace must have taken the job to its limit, and no spike on top of it.
+    // The leak's own rate must be enough to reach the limit. Otherwise a spike did it.
     let left = ceiling - history.lowest(climb.since, climb.until)?;
     let was_enough = Breakdown::of(context.over(climb))?.total * climb.seconds() >= MAIN_SHARE * left;
     let in_loading = call_at(first.allocated_at.as_ref()).is_some_and(|call| call.phase == Phase::Loading);

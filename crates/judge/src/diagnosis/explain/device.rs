@@ -6,7 +6,7 @@ use crate::diagnosis::causes::{self, RULES};
 use crate::diagnosis::situation::{Context, DeviceGrowth, DeviceOom, Diagnosis, circumstances, need};
 use crate::record::devices::{DeviceError, DeviceSpill};
 
-/// Largest first.
+/// The causes of a device's growth, largest first.
 pub fn device_growth(context: Context, pool: &PoolId) -> Vec<Diagnosis> {
     let Some(growth) = DeviceGrowth::of(context, pool) else { return Vec::new() };
     let mut all = ranked(RULES.iter().flat_map(|rule| rule.device_growth(&growth)).collect());
@@ -14,7 +14,7 @@ pub fn device_growth(context: Context, pool: &PoolId) -> Vec<Diagnosis> {
     in_pool(pool, all)
 }
 
-/// The largest waste first. Where nothing was wasted, why the work needed more.
+/// The causes of an OOM error, largest waste first. If nothing was wasted, it says why the work needed more.
 pub fn device_error(context: Context, error: &DeviceError) -> Vec<Diagnosis> {
     let oom = DeviceOom::of(context, error);
     if let Some(refusal) = error.refusal {

@@ -11,14 +11,14 @@ use crate::record::evidence::Site;
 
 /// Sizes are sampled, so a remainder below this share of a process's growth may be no more than their error.
 const MIN_REMAINDER: f64 = 0.25;
-/// Censuses that don't confirm the growth are still of use if they explain this share of it.
+/// Censuses that don't confirm the growth are still used if they explain this share of it.
 const MIN_UNCONFIRMED_SHARE: f64 = 0.4;
-/// A process with no census is taken to be like one of the same role, if it grows at this share of its rate.
+/// A process with no census borrows the explanation of one in the same role, if it grows at least this share as fast.
 const MIN_LIKE_RATE: f64 = 0.5;
-/// Rising peaks are laid on a holder that gains this share of their rate.
+/// Rising peaks are blamed on a holder if it gains this share of their rate.
 const MIN_SHARE_OF_PEAKS: f64 = 0.5;
 
-/// Largest first.
+/// The causes of the host's growth, largest first.
 pub fn host_growth(context: Context) -> Vec<Diagnosis> {
     let mut all = ranked(unranked(context));
     all.iter_mut().take(1).for_each(|first| first.cause.need = need::at_last_step(context, &PoolId::Host));
@@ -82,7 +82,7 @@ fn per_process(context: Context, rates: &Breakdown) -> Vec<Diagnosis> {
                 merged.len() - 1
             });
             let entry = &mut merged[index];
-            // The words for a holder's remainder speak for its whole rate.
+            // When a holder also explains the remainder, use that part's message, because it covers the whole rate.
             if entry.pids == [grower.pid] {
                 entry.part = part;
             }
@@ -145,7 +145,8 @@ fn describe(context: Context, Merged { part, rate, pids }: &Merged, share: f64) 
     };
     let statement = || context.one_statement(pids[0]).cloned();
     let traced = pids.iter().find_map(|&pid| context.growth_site(pid));
-    // NumPy's results would show in a census. Its temporaries only push up the top of a heap that something else fills.
+    // Don't blame a NumPy line for native growth. Its results would show in a census, and its temporaries only extend a
+    // heap that something else is filling.
     let in_numpy = |site: &Site| site.calling.as_ref().is_some_and(|it| it.starts_with("numpy."));
     let traced = traced.filter(|site| part.holder.is_some() || part.kind != native_growth::KIND || !in_numpy(site));
     let site = if part.yields_to_line { statement().or(traced) } else { traced.or_else(statement) };

@@ -1,4 +1,4 @@
-//! Putting a situation to the causes, and ranking their answers.
+//! Asks each cause's rule about a situation, and ranks the answers.
 
 mod death;
 mod device;

@@ -11,19 +11,20 @@ pub enum Phase {
 }
 
 pub struct Call {
-    /// A library's are `package:function`, and the user's own have no package. A last `*` stands for any ending.
+    /// A library's function is written `package:function`, and the user's has no package. A final `*` matches any
+    /// ending.
     names: &'static [&'static str],
     pub phase: Phase,
     pub fix: &'static str,
 }
 
 impl Call {
-    /// A guess from the name of the user's function, which the line itself may better.
+    /// Whether the advice is guessed from the name of the user's function. The line's text may give better advice.
     pub fn is_guess(&self) -> bool {
         !self.names[0].contains(':')
     }
 
-    /// It says less than the advice for a model or a comprehension would.
+    /// Whether the advice is less specific than that for a model or a comprehension.
     pub fn is_vague(&self) -> bool {
         self.phase == Phase::Loading && self.is_guess()
     }

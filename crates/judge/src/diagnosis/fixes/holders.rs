@@ -2,20 +2,20 @@
 
 use crate::record::evidence::Node;
 
-/// What gives a holder away. It may be any name on the way to it.
+/// How to recognise a holder. A sign may match any node on the path from the variable to the holder.
 enum Sign {
     Class(&'static str),
     Attribute(&'static str),
-    /// An attribute of an object of a package's.
+    /// A package, and an attribute of one of its objects.
     Field(&'static str, &'static str),
-    /// An object of any of its classes.
+    /// An object of any class in this package.
     Package(&'static str),
-    /// A package and a variable of its own.
+    /// A package, and one of its own variables.
     Variable(&'static str, &'static str),
 }
 use Sign::{Attribute, Class, Field, Package, Variable};
 
-/// The first that matches is given.
+/// The first entry that matches gives the advice.
 const HOLDERS: &[(&[Sign], &str)] = &[
     (
         &[Attribute("_localaxes"), Attribute("_axstack"), Class("Axes")],
@@ -138,7 +138,7 @@ pub fn fix_for_holder(lineage: &[&Node]) -> Option<&'static str> {
     HOLDERS.iter().find(|entry| matches(entry.0)).map(|entry| entry.1)
 }
 
-/// For a holder that no `append` or the like fills: what the line at fault has in it.
+/// Texts to look for in the line at fault, for a holder that is not filled by `append` or the like.
 pub fn texts_of_line(lineage: &[&Node]) -> &'static [&'static str] {
     match lineage.last().map(|node| (node.class.as_str(), node.label.as_str())) {
         Some(("cycle", _)) => &["cycle("],
@@ -150,7 +150,7 @@ pub fn texts_of_line(lineage: &[&Node]) -> &'static [&'static str] {
     }
 }
 
-/// The library whose own variable or private attribute the holder is, and which the user so can't rewrite.
+/// The library that owns the holder, as its variable or private attribute. The user can't change such a holder.
 pub fn owner<'a>(lineage: &[&'a Node]) -> Option<&'a str> {
     let of_scope = lineage.first().filter(|root| root.in_library).and_then(|root| root.scope.split('.').next());
     let private = lineage.windows(2).find(|pair| !pair[0].package.is_empty() && pair[1].label.starts_with("._"));
@@ -159,7 +159,7 @@ pub fn owner<'a>(lineage: &[&'a Node]) -> Option<&'a str> {
     private.map(|pair| pair[0].package.as_str()).or(of_scope.filter(|_| !reaches_users))
 }
 
-/// The nearest of that library's objects above the holder that has a method for letting go.
+/// The library's nearest object above the holder that has a method to release memory.
 pub fn releaser<'a>(lineage: &[&'a Node], library: &str) -> Option<&'a Node> {
     lineage.iter().rev().copied().find(|node| node.package == library && !node.release.is_empty())
 }

@@ -6,13 +6,13 @@ pub const FIX_COMPREHENSION: &str =
     "the comprehension keeps every item: make them on demand, with a generator or a data set, or in pieces";
 const FIX_ARITHMETIC: &str = "check the operands' shapes, since (N, 1) with (N,) broadcasts to (N, N); if they are right, \
                               work in place or in chunks, since each operator makes a whole new array";
-/// Those that lists and strings lack, or that would not enlarge them.
+/// These operators suggest arrays: lists and strings either lack them, or give a small result.
 const ARRAY_OPERATORS: [&str; 5] = [" - ", " / ", " == ", " < ", " > "];
 /// A product with a transpose compares every row with every other.
 const PRODUCTS: [&str; 5] = [" @ ", "matmul(", "mm(", "bmm(", "dot("];
 const TRANSPOSES: [&str; 4] = [".T", ".mT", ".t()", ".transpose("];
 
-/// The first that matches is given. A text matches only at the start of a name.
+/// The first entry that matches gives the advice. A text matches only at the start of a name.
 const LINES: &[(&[&str], &str)] = &[
     (
         &["itertools.product(", "(product(", "combinations(", "permutations("],
@@ -98,7 +98,7 @@ pub fn fix_for_line(source: &str) -> Option<&'static str> {
     by_call.or(by_form.into_iter().find(|it| it.0).map(|it| it.1))
 }
 
-/// Without what is passed to a call or used as an index, where arithmetic is mostly on plain numbers.
+/// The code without call arguments and indices, because arithmetic there is mostly on plain numbers.
 fn outside_arguments(code: &str) -> String {
     let (mut open, mut kept, mut last) = (Vec::new(), String::new(), ' ');
     for next in code.chars() {

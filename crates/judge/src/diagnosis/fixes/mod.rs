@@ -1,4 +1,4 @@
-//! Advice as a library spells it.
+//! Advice that names each library's own functions and settings.
 
 mod calls;
 mod holders;

@@ -1,6 +1,6 @@
 //! What to change when a library's C code keeps the memory. To add a library, add an entry and a test's row.
 
-/// By the module that the growing line was in, or a package above it.
+/// An entry matches the module that the growing line was calling, or a package above that module.
 const LIBRARIES: &[(&[&str], &str)] = &[
     (
         &["h5py", "tables", "netCDF4", "h5netcdf"],

@@ -8,12 +8,12 @@ use crate::diagnosis::fixes::{FIX_COMPREHENSION, call_at};
 use crate::record::evidence::{LargeBatch, Site};
 
 /// How much a killed job still needed is not known, so the advice is a batch this many times smaller.
-const CUT: u32 = 4;
+const REDUCTION_FACTOR: u32 = 4;
 
 const FIX_OUTPUTS: &str = "each output that is collected keeps its activations: collect them under `torch.no_grad()`, \
                            or in smaller batches";
 
-/// The most particular first: the batch, the call, the model's work. Failing those, the line's text may tell.
+/// Picks the most specific advice: for the batch, then the call, then the model. Otherwise the line's text decides.
 pub fn at_site(context: Context, pid: Option<u32>, site: Option<&Site>, mut diagnosis: Diagnosis) -> Diagnosis {
     let call = call_at(site);
     let of_batch = large_batch(context, pid).and_then(for_batch);
@@ -40,14 +40,14 @@ fn for_model(context: Context, pid: Option<u32>) -> String {
         .filter(|now| *now > 1)
     {
         Some(now) => {
-            let smaller = setting(command, "batch_size", &flags::BATCH_SIZE, now, (now / CUT).max(1));
+            let smaller = setting(command, "batch_size", &flags::BATCH_SIZE, now, (now / REDUCTION_FACTOR).max(1));
             format!("try `{smaller}` in place of {now} (accumulate gradients to keep the effective size), or {others}")
         }
         None => format!("give the model a smaller batch, or {others}"),
     }
 }
 
-/// The limit that would have kept it like the others.
+/// Advises a cap that would have kept an unusually large batch at the usual size.
 pub fn for_batch(LargeBatch { shape: large, usual, .. }: &LargeBatch) -> Option<String> {
     let axis = (0..large.len()).filter(|_| large.len() == usual.len()).max_by(|&a, &b| {
         let growth = |axis: usize| large[axis] as f64 / usual[axis].max(1) as f64;

@@ -8,11 +8,12 @@ use crate::record::finding::CauseKind;
 
 /// Fewer new processes than this may be helpers that come and go.
 const MIN_NEW_PROCESSES: f64 = 2.5;
-/// Among a rising number of processes, one that is in fewer of the snapshots than this is a new one.
+/// While the number of processes rises, a process is new if it is in less than this share of the snapshots.
 const MIN_PRESENCE: f64 = 0.8;
-/// Many processes may map the same pages, so new shared memory is laid only on one that maps this share of it.
+/// Many processes may map the same pages, so a process is blamed for new shared memory only if it maps this share of
+/// it.
 const MIN_MAPPED_SHARE: f64 = 0.5;
-/// A process that grows by less than this share of the fastest one, or of an even part of the total, is noise.
+/// A process's growth is noise if it is below this share of the fastest one's, or of the average for a process.
 const MIN_GROWER_SHARE: f64 = 0.1;
 /// Workers that start together are all there by this share of the window.
 const STARTED_BY: f64 = 0.25;
@@ -29,9 +30,9 @@ pub struct Breakdown<'a> {
     pub total: f64,
     /// Fastest first.
     pub growers: Vec<Grower>,
-    /// From a rising number of processes.
+    /// The growth that comes from a rising number of processes.
     pub new_processes: f64,
-    /// Processes went on starting. Workers that all start as the window opens do not.
+    /// New processes kept starting. This is false for workers that all start at the beginning of the window.
     pub piling_up: bool,
     /// Shared memory that no process of the job maps.
     pub shared: f64,
@@ -67,7 +68,7 @@ impl<'a> Breakdown<'a> {
         for &ProcessUse(pid, ..) in &last.processes {
             let of = |snapshot: &Snapshot| snapshot.processes.iter().find(|process| process.0 == pid).copied();
             let sizes = series(&|snapshot| Some(of(snapshot)?.1));
-            // A new process's size comes with its start, and is no growth of its own.
+            // A new process appears at its full size, and that is not growth of the process.
             if more_processes && (sizes.len() as f64) < MIN_PRESENCE * snapshots.len() as f64 {
                 continue;
             }

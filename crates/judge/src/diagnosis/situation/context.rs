@@ -1,4 +1,4 @@
-//! All that a diagnosis may draw on, and the words for who, when and how fast.
+//! Everything that a diagnosis can use, and helpers that describe a process, a time and a rate.
 
 use super::evidence_log::EvidenceLog;
 use super::result::Diagnosis;
@@ -12,11 +12,11 @@ use crate::record::evidence::{Group, Rise, Site, Snapshot, Survey, Trace};
 use crate::summary::Summary;
 use std::collections::BTreeMap;
 
-/// A line is named only if it made this share of the rises that were caught in the act.
+/// A line is named only if it made this share of the rises whose stack was captured.
 const MIN_LINE_SHARE: f64 = 0.4;
-/// A job that never fitted often makes one copy after another, and the largest of them is named from this share.
+/// A job that never fitted often makes several copies in a row, so this smaller share is enough to name the largest.
 const MIN_COPY_SHARE: f64 = 0.25;
-/// Beside many rises that were not caught, a few that were may be of an earlier line.
+/// The line's rises must also be this share of those with no stack. A few captured rises may be from an earlier line.
 const MIN_SHARE_OF_UNCAUGHT: f64 = 0.15;
 /// A dying job's last snapshots may show it shrinking, for about this long.
 const LAST_RISE_S: f64 = 1.0;
@@ -30,7 +30,7 @@ pub struct Context<'a> {
     pub summary: &'a Summary,
     /// The time that is to be explained.
     pub window: Window,
-    /// No limit is at stake, as in a trial run, so what other programs do is beside the point.
+    /// Only the job's own memory counts. This is set under `--diagnose`, where no limit is near.
     pub job_only: bool,
 }
 
@@ -59,8 +59,9 @@ impl<'a> Context<'a> {
         (series.len() >= 2).then(|| floor_rate(&series))
     }
 
-    /// The line that made most of what a process kept. An import's trace may run on into the window, and is no growth.
-    /// A slow leak anywhere pushes up the heap's top, which a backward pass is then the first to touch.
+    /// The line that allocated most of what a process kept. Imports don't count, though their trace may reach into the
+    /// window. Nor does a backward pass: any slow leak extends the heap, and the backward pass touches the new pages
+    /// first.
     pub fn growth_site(&self, pid: u32) -> Option<Site> {
         let counts = |trace: &Trace, site: &Site| trace.pid == pid && !site.is_import();
         self.busiest_site(self.window.since, MIN_LINE_SHARE, |trace| &trace.kept, counts)
@@ -68,14 +69,14 @@ impl<'a> Context<'a> {
             .filter(|it| !it.is_update())
     }
 
-    /// The statement that a process was in at each of its censuses, and so between them. One that takes steps is a
-    /// whole training, and says nothing.
+    /// The statement that a process was in at every census, and therefore between them. It is `None` if the job takes
+    /// steps, because the statement is then the whole training.
     pub fn one_statement(&self, pid: u32) -> Option<&'a Site> {
         let sites = self.statements(pid)?;
         sites.last().copied().filter(|last| sites.len() >= 2 && sites.iter().all(|it| is_same_place(it, last)))
     }
 
-    /// Each census found the process in a further statement, outside any loop: what it gained, it gained once.
+    /// Whether each census found the process in a new statement, outside any loop. Such growth does not repeat.
     pub fn runs_straight_through(&self, pid: u32) -> bool {
         self.statements(pid).is_some_and(|it| it.len() >= 2 && it.windows(2).all(|two| !is_same_place(two[0], two[1])))
     }
@@ -134,7 +135,7 @@ impl<'a> Context<'a> {
         self.summary.processes.get(&pid)?.rank
     }
 
-    /// Lays a cause on a process.
+    /// Attributes a cause to a process and its rank.
     pub fn blame(&self, pid: Option<u32>, mut diagnosis: Diagnosis) -> Diagnosis {
         (diagnosis.cause.pid, diagnosis.cause.rank) = (pid, pid.and_then(|pid| self.rank_of(pid)));
         diagnosis

@@ -41,7 +41,7 @@ impl Crashed<'_> {
         self.context.summary.pool(pool).map(|pool| size(pool.limit_bytes as f64))
     }
 
-    /// The words for a refused allocation, if that is what it was.
+    /// Describes the crash if it was a refused allocation.
     pub fn refusal(&self) -> Option<String> {
         let under = self.limit(&PoolId::AddressSpace).map(|size| format!(" under `ulimit -v` ({size})"));
         let words = || format!("{} was refused an allocation{}", self.who(), under.unwrap_or_default());
@@ -57,7 +57,7 @@ impl Crashed<'_> {
         )
     }
 
-    /// A whole step had fitted before.
+    /// Whether the job had finished a whole step before the crash.
     pub fn had_stepped(&self) -> bool {
         self.context.alerts.pace().latest().is_some_and(|progress| progress.step > 1)
     }

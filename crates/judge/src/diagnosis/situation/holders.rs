@@ -5,15 +5,17 @@ use std::collections::HashMap;
 
 /// A longer path is cut, so that a damaged census can't make one without end.
 const MAX_PATH_BYTES: usize = 400;
-/// A collection grew by lengthening when its items rose by this share of what its bytes did, each in proportion.
+/// A collection grew by gaining items if its relative gain in items is at least this share of its relative gain in
+/// bytes.
 const LENGTHENED_SHARE: f64 = 0.3;
-/// A graph's nodes pin more than their own size, so one that gained this share of them counts whatever its bytes.
+/// Autograd nodes keep more memory than their own size. So a graph that gained this share of its nodes counts, whatever
+/// its bytes.
 const MIN_GRAPH_GAIN: f64 = 0.02;
-/// A name gives way to the names below it when they explain this share of its gain.
+/// A node's children are reported instead of the node when they explain this share of its gain.
 const CHILDREN_EXPLAIN: f64 = 0.6;
 /// A holder is a retained graph when this share of its gain is kept alive by autograd nodes.
 const GRAPH_SHARE: f64 = 0.5;
-/// An array has only been filled if pages that were unwritten explain this share of its gain.
+/// An array was filled, not enlarged, if its previously unwritten pages explain this share of its gain.
 const FILLED_SHARE: f64 = 0.95;
 /// A variable in a library's running function is mostly a temporary, so it must have this share of the growth so far.
 const MIN_SHARE_IN_LIBRARY_CALL: f64 = 0.2;
@@ -29,7 +31,7 @@ pub struct Holder<'a> {
     pub gained: f64,
     pub graph_gained: f64,
     pub graph_nodes_gained: f64,
-    /// It has more items, autograd nodes, frames or written pages, so it is no variable that merely happens to be larger now.
+    /// The holder gained items, autograd nodes, frames or written pages. It does not just happen to be larger now.
     pub accumulates: bool,
     /// It is an array that was allocated whole, and has now been written to its end.
     pub is_filled: bool,
@@ -40,13 +42,14 @@ impl Holder<'_> {
         self.graph_nodes_gained > 0.0 && self.graph_gained >= GRAPH_SHARE * self.gained
     }
 
-    /// An array that a library's function is filling, in a variable of its own: the result of a call under way.
+    /// Whether this is an array that a library function is filling in its own local variable, to return it.
     pub fn is_result_of_call(&self) -> bool {
         let node = self.node;
         self.lineage.len() == 1 && node.in_library && node.stage == 0 && node.capacity > 0 && node.items == 0
     }
 
-    /// Between two close censuses, any small variable may seem to keep pace. A graph pins more than it shows.
+    /// Whether the holder is large enough to explain the growth so far. Any small variable may seem to keep pace
+    /// between two close censuses. A graph always passes, because it keeps more memory than a census shows.
     pub fn could_explain(&self, grown_bytes: f64) -> bool {
         let is_temporary = !self.accumulates && self.lineage.first().is_some_and(|it| it.in_library && it.stage == 0);
         let min_share = if is_temporary { MIN_SHARE_IN_LIBRARY_CALL } else { MIN_SHARE_HELD };
@@ -103,7 +106,7 @@ pub fn grown<'a>(earlier: &Census, later: &'a Census, min_bytes: f64) -> Vec<Hol
     let compare = |index: usize| {
         let Named { scope, path, node } = &new[index];
         let before = old.get(&(*scope, path.as_str())).copied().or_else(|| same(node));
-        // What the earlier walk never reached was not empty.
+        // A node that the earlier census never reached may not have been empty, so it can't be compared.
         let before = before.or((node.stage < earlier.stages).then_some(&nothing))?;
         let gain = |value: fn(&Node) -> u64| value(node) as f64 - value(before) as f64;
         // The same weights have gradients in one part of a step and none in another.
@@ -135,7 +138,7 @@ pub fn grown<'a>(earlier: &Census, later: &'a Census, min_bytes: f64) -> Vec<Hol
 
     let (mut open, mut holders) = (below(None), Vec::new());
     while let Some((index, longer, holder)) = open.pop() {
-        // A data frame's blocks are no name that its user knows.
+        // Stop at a data frame, because users don't know its internal blocks.
         let parts = if longer || holder.node.package == "pandas" { Vec::new() } else { below(Some(index)) };
         if !parts.is_empty() && parts.iter().map(|part| part.2.gained).sum::<f64>() >= CHILDREN_EXPLAIN * holder.gained
         {

@@ -1,4 +1,4 @@
-//! What the causes have to go on: the evidence, and the situations that it is arranged into for their rules.
+//! The evidence, and the situations that the causes' rules are asked about.
 
 pub(crate) mod advice;
 mod breakdown;

@@ -1,4 +1,4 @@
-//! How much memory a job needs, where it was stopped short of that.
+//! Estimates how much memory a job needs, when its limit stopped it before it got there.
 
 use super::context::Context;
 use super::words::size;
@@ -30,7 +30,8 @@ pub fn of_last_request(context: Context) -> Option<String> {
     let rise = snapshots[..=until].iter().map(|(_, it)| it).rev().scan(f64::MAX, |later, it| {
         (it.used as f64 <= *later + MAX_FALL * ceiling).then(|| (*later = later.min(it.used as f64), it).1)
     });
-    // A stall at the limit hides the request. Growth with nothing left to fill shows that there is none.
+    // A stall at the limit hides the request, so look before it. If the job grew with nothing left to fill, there was
+    // no such request.
     let rise: Vec<_> = rise.collect();
     let grew =
         |at: usize| rise.get(at + 1).is_some_and(|it| rise[at].own as f64 > it.own as f64 + MIN_GROWTH * ceiling);

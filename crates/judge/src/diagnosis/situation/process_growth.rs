@@ -15,21 +15,21 @@ use crate::record::finding::CauseKind;
 const MIN_CONFIRMED: f64 = 0.3;
 /// A name that gained less than this share of the growth is not followed up.
 pub const MIN_HOLDER_SHARE: f64 = 0.1;
-/// A name that has no more items than before may just be larger at this moment. It is believed only if it gained
-/// between these shares of the growth, and names that do have more items leave room for that.
+/// A holder with no new items may just be larger at this moment. It counts only if its gain is between these multiples
+/// of the growth, and holders with new items don't already explain the growth.
 const PLAUSIBLE_GAIN: (f64, f64) = (0.3, 3.0);
-/// Two censuses that lie close around a few large items overstate the rate. With fewer items between them than this, and
-/// a rate this far above the process's trend, the trend is given.
+/// Two censuses overstate the rate if only a few large items came between them. The process's trend is reported instead
+/// if there were fewer items than this, and the rate is this many times the trend.
 const MIN_ITEMS_FOR_RATE: f64 = 5.0;
 const MAX_RATE_OVER_TREND: f64 = 1.25;
 /// A lone census names a holder only if that must have gained this share of the growth.
 const MIN_PROVEN_SHARE: f64 = 0.5;
-/// A model's or a step's results are fewer than this, so a collection with as many graphs has been gathering them.
+/// A model or a step returns fewer results than this, so a collection with this many graphs has been accumulating them.
 const MIN_GATHERED_GRAPHS: u64 = 16;
 /// Advice leaves the rest of the limit free, since the sizes behind it are estimates.
 const USABLE_SHARE: f64 = 0.9;
-/// A clean-up is due when growth has taken this share of its room. It costs little at these intervals, so no longer one
-/// is advised.
+/// The advice is to clean up when growth has taken this share of the free memory. Cleaning up is already cheap at these
+/// maximum intervals, so longer ones are never advised.
 const CLEANUP_SHARE: f64 = 0.25;
 const MAX_CLEANUP_STEPS: u64 = 1000;
 const MAX_CLEANUP_S: f64 = 300.0;
@@ -47,7 +47,7 @@ pub struct Part {
     pub yields_to_line: bool,
     pub is_held_by_target: bool,
     pub library_fix: Option<String>,
-    /// The evidence, given words for the process and for the rate. Those wait until like processes are merged.
+    /// Builds the message from a process's name and a rate. Those are known only after similar processes are merged.
     pub words: Box<Words>,
 }
 
@@ -101,7 +101,7 @@ impl<'a> ProcessGrowth<'a> {
         let (earlier_at, earlier) = comparable.or(all.first()).filter(|(t, _)| t < later_at)?;
         let between = Window { since: *earlier_at, until: *later_at };
 
-        // A census may fall on a peak, and a trend runs on through a pause: the lesser figure is the safer.
+        // A census may fall on a peak, and a trend overstates growth during a pause. The smaller figure is safer.
         let (expected, measured) = (grower.rate * between.seconds(), later.used as f64 - earlier.used as f64);
         let confirmed = measured >= MIN_CONFIRMED * expected;
         let gained = if confirmed { measured.min(expected) } else { expected };
@@ -114,8 +114,8 @@ impl<'a> ProcessGrowth<'a> {
         Some(Self { context, earlier, later, between, rate: grower.rate, gained, confirmed, holders })
     }
 
-    /// From the latest census alone: a name that holds more than its whole process did before has gained the
-    /// difference, at least. `earlier` is then that census too, so only `holders` say anything.
+    /// Uses only the latest census. A holder that is larger than its whole process was before has gained at least the
+    /// difference. `earlier` is the same census, so only `holders` is meaningful.
     pub fn of_one_census(context: Context<'a>, grower: &Grower) -> Option<Self> {
         let (at, census) = context.evidence.censuses(&PoolId::Host).rfind(|(_, it)| it.pid == grower.pid)?;
         let snapshots = context.evidence.snapshots_in(Window { since: context.window.since, until: *at });
@@ -140,7 +140,7 @@ impl<'a> ProcessGrowth<'a> {
         self.context.one_statement(self.later.pid)
     }
 
-    /// Both censuses covered libraries and cycles.
+    /// Whether both censuses covered libraries' variables and reference cycles.
     pub fn is_thorough(&self) -> bool {
         self.earlier.stages.min(self.later.stages) >= Census::LIBRARY_STAGE
     }
@@ -160,8 +160,8 @@ impl<'a> ProcessGrowth<'a> {
         Some(holder.node.bytes as f64 + share * headroom)
     }
 
-    /// The count of garbage that was the largest share of the process's growth until then, and that share. Each count
-    /// is from a sample, and one that misses a stretch of garbage falls short.
+    /// The garbage count that explains the largest share of the process's growth up to its time, and that share. The
+    /// largest is used because each count is sampled, and can miss garbage.
     pub fn most_garbage(&self) -> Option<(&'a Group, f64)> {
         let since = self.context.window.since;
         let censuses = self.context.evidence.censuses(&PoolId::Host);
@@ -221,18 +221,18 @@ impl<'a> ProcessGrowth<'a> {
     }
 }
 
-/// The growth of a process that no census has put a name to.
+/// The part of a process's growth that no holder explains.
 pub struct Remainder<'a> {
     pub context: Context<'a>,
     pub grower: &'a Grower,
     /// Of the process's growth.
     pub fraction: f64,
-    /// `None` for a process that has not had two.
+    /// `None` if the process has had fewer than two censuses.
     pub censuses: Option<&'a ProcessGrowth<'a>>,
 }
 
 impl Remainder<'_> {
-    /// The censuses, if they show the growth and so can speak to its cause.
+    /// The censuses, if they confirm the growth. Otherwise they say nothing about its cause.
     pub fn confirmed(&self) -> Option<&ProcessGrowth<'_>> {
         self.censuses.filter(|growth| growth.confirmed)
     }

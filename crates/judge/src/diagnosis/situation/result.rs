@@ -9,17 +9,17 @@ pub struct Diagnosis {
     pub cause: Cause,
     /// Where the memory was being allocated, which for a holder need not be where it is kept.
     pub allocated_at: Option<Site>,
-    /// Its line is the user's only one with any of these texts, if there is one.
+    /// If exactly one of the user's lines contains any of these texts, that is the cause's line.
     pub line_with: &'static [&'static str],
-    /// Advice for the text of its line, if there is any, is better than its own.
+    /// If there is advice for the text of the cause's line, it replaces the cause's own fix.
     pub yields_to_line: bool,
-    /// Its holder is the name that its line assigns to, if there is one.
+    /// The holder is the variable that the cause's line assigns to, if there is one.
     pub is_held_by_target: bool,
-    /// Its fix if none of the user's lines adds to its holder, which is then a library's own.
+    /// The fix to use if none of the user's lines adds to the holder, which means that a library owns it.
     pub library_fix: Option<String>,
-    /// It is about a DataLoader's workers or their queues.
+    /// The cause is about a DataLoader's workers or their queues.
     pub(crate) is_of_loader: bool,
-    /// The growth will end by itself, below the limit. It is told only if the job dies all the same.
+    /// The growth will stop by itself below the limit, so the cause is reported only if the job dies anyway.
     pub(crate) is_harmless: bool,
 }
 
@@ -43,7 +43,8 @@ impl Diagnosis {
         self.cause.share.unwrap_or(1.0)
     }
 
-    /// A holder's line is the one that adds to it, so for a holder this is only a lead.
+    /// Records where the memory was allocated. For a holder this is only a hint, because its line is the one that adds
+    /// to it.
     pub fn allocated_at(mut self, site: Option<Site>) -> Self {
         self.allocated_at.clone_from(&site);
         self.cause.stack = site.as_ref().map(stack).unwrap_or_default();
@@ -62,7 +63,7 @@ impl Diagnosis {
     }
 }
 
-/// Empty for a line that nothing of the user's called.
+/// The user's frames down to the site. It is empty if the site has no caller in the user's code.
 fn stack(site: &Site) -> Vec<String> {
     let own = format!("{}:{} in {}", file_name(&site.file), site.line, site.function);
     site.callers.iter().cloned().chain((!site.callers.is_empty()).then_some(own)).collect()

@@ -9,7 +9,7 @@ use super::result::Diagnosis;
 use super::sudden_rise::{RisingPeaks, SuddenRise};
 use crate::record::finding::CauseKind;
 
-/// Where a question goes to the *first* cause that answers, that is in the order of `causes/mod.rs`.
+/// Some questions go only to the first rule that answers. The order is that of `RULES` in `causes/mod.rs`.
 pub trait Rule: Sync {
     fn kind(&self) -> CauseKind;
 
@@ -18,12 +18,14 @@ pub trait Rule: Sync {
         true
     }
 
-    /// Whether it is of use only with a line, so that the investigation goes on a little for one.
+    /// Whether the cause is useful only with a source line. If so, the investigation goes on a little longer to find
+    /// one.
     fn needs_line(&self) -> bool {
         false
     }
 
-    /// Whether the host's growth that no process's size shows is its doing. The first takes it all.
+    /// Whether this cause explains the host's growth that shows in no process's size. The first to claim it gets all of
+    /// it.
     fn claims_unseen_growth(&self, _: &HostGrowth) -> bool {
         false
     }
@@ -38,27 +40,27 @@ pub trait Rule: Sync {
         Vec::new()
     }
 
-    /// The growth of a process that those parts leave unexplained. The first takes it.
+    /// Explains the growth of a process that `process_growth` left unexplained. The first answer is used.
     fn remainder(&self, _: &Remainder) -> Option<Part> {
         None
     }
 
-    /// Peaks climb while the floor does not. The first explains it.
+    /// Explains peaks that rise while the floor stays level. The first answer is used.
     fn rising_peaks(&self, _: &RisingPeaks) -> Option<Diagnosis> {
         None
     }
 
-    /// The job died of a rise that no forecast saw coming. The first explains it.
+    /// Explains a fatal rise that was not forecast. The first answer is used.
     fn sudden_rise(&self, _: &SuddenRise) -> Option<Diagnosis> {
         None
     }
 
-    /// The job crawls at its limit or has died there, and nothing else explains it. The first does.
+    /// Explains a job that thrashes or died at its limit, when nothing else does. The first answer is used.
     fn at_limit(&self, _: Context) -> Option<Diagnosis> {
         None
     }
 
-    /// A process ended on a host memory error. The first explains it.
+    /// Explains a host memory error that ended a process. The first answer is used.
     fn crash(&self, _: &Crashed) -> Option<Diagnosis> {
         None
     }
@@ -73,7 +75,7 @@ pub trait Rule: Sync {
         None
     }
 
-    /// Why the work itself needed more of a device, asked when nothing was wasted. The first explains it.
+    /// Explains why the work needed more of a device, when nothing was wasted. The first answer is used.
     fn device_need(&self, _: &DeviceOom) -> Option<Diagnosis> {
         None
     }

@@ -32,13 +32,13 @@ impl<'a> RisingPeaks<'a> {
         let minima = Levels::over(window, PARTS, |part| history.lowest(part.since, part.until))?;
         let peaks = Levels::over(window, PARTS, |part| history.highest(part.since, part.until))?;
         let rising = minima.gain() < MAX_FLOOR_SHARE * peaks.gain() && peaks.gain() >= MIN_PEAKS_GAIN * ceiling;
-        let is_jobs = !context.job_only || jobs_reach(context) >= MOST_OF_A_RISE * peaks.gain();
+        let is_jobs = !context.job_only || largest_own_rise(context) >= MOST_OF_A_RISE * peaks.gain();
         (rising && is_jobs).then_some(Self { context, floor: minima.last(), bytes_per_s: peaks.rate(window) })
     }
 }
 
 /// The most that the job's own processes were seen to rise by. A pool that it shares has other programs' peaks too.
-fn jobs_reach(Context { evidence, window, .. }: Context) -> f64 {
+fn largest_own_rise(Context { evidence, window, .. }: Context) -> f64 {
     let held = evidence.snapshots.iter().filter(|(t, _)| window.contains(*t)).map(|(_, it)| it.own + it.maybe_copied);
     let lowest = held.clone().min().unwrap_or(0);
     let held = held.map(|bytes| bytes - lowest);
@@ -98,7 +98,7 @@ impl<'a> SuddenRise<'a> {
         self.culprit().map_or_else(|| "the job".to_owned(), |pid| self.context.who(pid))
     }
 
-    /// Laid on its process and its line, with the best advice that there is for those.
+    /// A cause that names the process and the line, with the most specific advice for them.
     pub fn diagnosis(&self, kind: CauseKind, summary: String, usual_fix: &str) -> Diagnosis {
         let (pid, site) = (self.culprit(), self.traced.as_ref().map(|(_, site)| site));
         let diagnosis = advice::at_site(self.context, pid, site, Diagnosis::new(kind, summary, usual_fix));

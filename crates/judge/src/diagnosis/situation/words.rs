@@ -1,4 +1,4 @@
-//! Figures as causes write them.
+//! Formats the numbers in causes' messages.
 
 use crate::common::size::{format_count, format_size};
 

@@ -6,12 +6,12 @@ use super::words::size;
 use crate::common::flags::{self, setting};
 use crate::record::evidence::{Loader, ProcessUse, Snapshot};
 
-/// PyTorch's own, which is enough to keep a worker busy.
+/// PyTorch's default, which is enough to keep a worker busy.
 const DEFAULT_PREFETCH: u32 = 2;
 const PREFETCH_FLAGS: flags::Names = flags::Names { whole: &[], endings: &["prefetchfactor"] };
 /// How much a killed job still needed is not known, so the advice is to keep only one worker in this many, and no
 /// more than there are cores for.
-const CUT: u32 = 4;
+const REDUCTION_FACTOR: u32 = 4;
 
 pub struct Workers<'a> {
     context: Context<'a>,
@@ -27,7 +27,7 @@ impl<'a> Workers<'a> {
     pub fn of(context: Context<'a>, snapshot: &Snapshot) -> Option<Self> {
         let loaders = || context.evidence.loaders.iter().map(|(_, loader)| loader);
         let loader = loaders().max_by_key(|it| u64::from(it.workers) * u64::from(it.prefetch_factor))?;
-        // One that has fetched nothing yet has not said what it is.
+        // A worker identifies itself only at its first fetch, so a fork of a loader's process also counts.
         let is_worker = |process: &&ProcessUse| {
             let info = context.summary.processes.get(&process.0);
             info.is_some_and(|it| it.worker || (it.forked && loaders().any(|loader| loader.pid == it.parent)))
@@ -45,17 +45,17 @@ impl<'a> Workers<'a> {
         Diagnosis { line_with: &["DataLoader("], is_of_loader: true, ..diagnosis.at(self.loader.site.clone()) }
     }
 
-    /// `None` for a single worker.
+    /// Advice to use fewer workers. It is `None` if there is only one.
     pub fn fewer(&self) -> Option<String> {
         let &Loader { workers: now, cores, .. } = self.loader;
-        let new = (now / CUT).clamp(1, if cores == 0 { u32::MAX } else { cores });
+        let new = (now / REDUCTION_FACTOR).clamp(1, if cores == 0 { u32::MAX } else { cores });
         let setting = setting(&self.context.summary.command, "num_workers", &flags::WORKERS, now, new);
         let freed = size(self.bytes * (1.0 - f64::from(new) / f64::from(now)));
         (new < now)
             .then(|| format!("set `{setting}` in place of {now}, which frees about {freed}; loading may be slower"))
     }
 
-    /// For batches that wait in the loader's queues.
+    /// Advice for when the memory is in batches that wait in the loader's queues.
     pub fn fewer_batches(&self) -> Option<String> {
         let &Loader { workers, prefetch_factor: now, .. } = self.loader;
         if now <= DEFAULT_PREFETCH {

@@ -53,7 +53,7 @@ pub enum Work {
 pub struct DeviceError {
     pub pool: PoolId,
     pub pid: u32,
-    /// Counts the process's errors from 1; when they come thick, not all are recorded.
+    /// Counts the process's errors from 1. When they come in quick succession, not all are recorded.
     pub number: u64,
     /// Optimizer steps that the process had finished.
     pub step: u64,
@@ -76,7 +76,7 @@ pub struct DeviceError {
     pub in_model_setup: bool,
     /// The variable through which to turn expandable segments on; null if they are on already, or don't exist.
     pub allocator_variable: Option<String>,
-    /// It was no allocation that failed, but an inference engine's own check.
+    /// Set if an inference engine's own check failed, and not an allocation.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(skip)]
     pub refusal: Option<Refusal>,

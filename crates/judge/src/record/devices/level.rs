@@ -1,4 +1,4 @@
-//! What counts as used on a device: everything but that part of the job's cache which gives way when room is needed.
+//! What counts as used on a device: everything except the part of the job's cache that PyTorch can release.
 
 use super::allocator::Allocator;
 use super::stranded::{SETTLING_REPORTS, Stranded};
@@ -43,9 +43,9 @@ pub struct Level {
 #[derive(Clone, Copy, Debug)]
 struct Tracked {
     latest: Allocator,
-    /// How far its last new high stood above its live tensors.
+    /// How far the allocator's last new peak was above its live tensors.
     step_rise: u64,
-    /// A high not yet passed on.
+    /// A peak that no sample has reported yet.
     fresh_peak: u64,
     stranded: Stranded,
 }
@@ -75,14 +75,14 @@ pub struct DeviceAccount {
 impl DeviceAccount {
     /// Says whether the process is new here.
     pub fn report(&mut self, total: u64, now: Allocator) -> bool {
-        // The driver's size includes its own part, and is kept once known.
+        // The driver's total is larger because it includes the driver's own memory. Keep it once it is known.
         self.total = self.total.max(total);
         let is_new = !self.processes.contains_key(&now.pid);
         let first = Tracked { latest: now, step_rise: 0, fresh_peak: now.peak, stranded: Stranded::default() };
         let tracked = self.processes.entry(now.pid).or_insert(first);
         if now.peak != tracked.latest.peak {
             tracked.fresh_peak = now.peak;
-            // What failed is no guide to the steps that follow.
+            // A step that ran out of memory does not predict the peaks of later steps.
             if now.refusals == tracked.latest.refusals {
                 tracked.step_rise = now.peak.saturating_sub(now.allocated);
             }
@@ -125,7 +125,8 @@ impl DeviceAccount {
         let largest = self.processes.values().max_by_key(|tracked| tracked.latest.allocated);
         let fraction = largest.and_then(|it| Some((it, it.latest.allowed?))).filter(|it| it.1 < self.total);
         let fraction = fraction.filter(|(_, allowed)| allowed.saturating_add(outside) < self.total);
-        // A fraction outlasts its process, so that the report gives the limit that was met, unless something else grows.
+        // Keep a fraction as the limit after its process exits, so that the report shows the limit that the job hit.
+        // Drop it if something else grows.
         let idle = |used: u64| outside as f64 <= used as f64 + GROWTH * self.total as f64;
         let vacated = self.capped.filter(|&(_, used)| self.processes.is_empty() && idle(used));
         self.capped = fraction.map(|(_, allowed)| (allowed, outside.saturating_add(reserved))).or(vacated);

@@ -28,7 +28,8 @@ impl Stranded {
         }
     }
 
-    /// Split blocks are common, and most are used again in each step. So this is the least of three bounds.
+    /// The stranded bytes, as the least of three upper bounds. Split blocks alone overstate them, since each step
+    /// reuses most.
     pub fn bytes(&self, now: &Allocator, step_rise: u64) -> u64 {
         let Some((split_bytes, split_blocks)) = self.split else { return 0 };
         let newly_split = now.split_bytes.saturating_sub(split_bytes);
@@ -36,7 +37,7 @@ impl Stranded {
         let (kept, count) = (now.allocated.saturating_sub(self.live), now.live_blocks.saturating_sub(self.live_blocks));
         let pieces = now.split_blocks.saturating_sub(split_blocks).min(count);
         let in_pieces = kept.checked_div(count).unwrap_or(0) * pieces;
-        // What a step's peak has room for was not wasted.
+        // Cache that a step's peak needs is not wasted.
         let needed = now.allocated.saturating_add(now.graph_bytes).saturating_add(step_rise);
         newly_split.min(in_pieces).min(now.most_reserved().saturating_sub(needed))
     }

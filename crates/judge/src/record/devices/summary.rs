@@ -6,7 +6,7 @@ use crate::common::pool::PoolId;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
-/// A search for a batch size raises errors without end.
+/// Only this many errors are kept, since a search for a batch size can raise any number.
 const MAX_ERRORS: usize = 16;
 
 /// The highest figures of any one process on a device.

@@ -2,7 +2,7 @@
 
 use crate::record::evidence::Snapshot;
 
-/// A shell, the supervisor and the kernel's tables come to less than this; more is somebody else's.
+/// A shell, the supervisor and the kernel's tables take less than this. Any more belongs to other programs.
 const MAX_OVERHEAD: u64 = 64 << 20;
 
 /// The most that the job's processes can account for.

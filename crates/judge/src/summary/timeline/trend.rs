@@ -29,7 +29,7 @@ pub fn growth(minima: &[(f64, u64)], work: Window) -> Growth {
     let part_s = window.seconds() / PARTS as f64;
     let lowest = |part: Window| {
         let [start, end] = [part.since, part.until].map(|edge| minima.partition_point(|it| it.0 < edge));
-        // Use that stands still is sampled seldom, so the sample before a gap speaks for it.
+        // Level use is sampled rarely, so a part with no sample takes the one before it.
         let within = minima[start..end.max(start)].iter().map(|floor| floor.1).min();
         within.or_else(|| Some(minima[start.checked_sub(1)?].1)).map(|bytes| bytes as f64)
     };

@@ -12,7 +12,7 @@ const ROUNDING: f64 = 0.005;
 /// Up to this many holders are listed, each with at least this share of the unexplained tensors.
 const MAX_LISTED: usize = 3;
 const MIN_LISTED_SHARE: f64 = 0.05;
-/// A holder larger than those tensors together, beyond sampling error, is counting parameters too.
+/// A holder that is larger than all unexplained tensors, beyond sampling error, includes parameters. It is not listed.
 const MAX_LISTED_SHARE: f64 = 1.05;
 
 impl DeviceOom<'_> {
@@ -72,7 +72,7 @@ fn saved_activations(census: &Census) -> u64 {
     variables.fold(0, |sum, node| node.graph_bytes.saturating_add(sum))
 }
 
-/// The largest names among `unexplained` bytes, each with what it holds itself.
+/// The largest holders of the `unexplained` bytes. Their sizes leave out what their autograd graphs keep.
 fn holders(census: &Census, unexplained: f64) -> Vec<(String, u64)> {
     let mut own = census.clone();
     own.nodes.iter_mut().for_each(|node| node.bytes = node.bytes.saturating_sub(node.graph_bytes));

@@ -10,7 +10,7 @@ use crate::record::devices::DeviceUse;
 use crate::record::evidence::Census;
 use crate::record::finding::CauseKind;
 
-/// One jump of this share of the gain, such as gradients or a long batch make, is no growth.
+/// A gain is not growth if one jump makes this share of it. New gradients or a long batch make such jumps.
 const MAX_JUMP_SHARE: f64 = 0.6;
 
 /// Rates, in bytes a second.
@@ -20,11 +20,11 @@ pub struct DeviceGrowth<'a> {
     pub latest: &'a DeviceUse,
     pub total: f64,
     pub others: f64,
-    /// The job's, beyond what its allocators last reported.
+    /// The job's growth outside what its allocators last reported.
     pub beside_allocators: f64,
     /// Cache that the growing tensors leave in unusable pieces.
     pub stranded: f64,
-    /// Each accumulating name, with its process and its rate.
+    /// Each holder that accumulates, with its process and its rate.
     pub holders: Vec<(u32, Holder<'a>, f64)>,
 }
 
@@ -67,7 +67,7 @@ impl<'a> DeviceGrowth<'a> {
         Diagnosis::new(kind, words(self.context.rate_and_share(rate, self.total)), fix).with_share(rate / self.total)
     }
 
-    /// A cause for each holder that `holds` has words for.
+    /// A cause for each holder that `holds` can describe.
     pub fn held(&self, kind: CauseKind, fix: &str, holds: impl Fn(&Holder) -> Option<String>) -> Vec<Diagnosis> {
         let describe = |(pid, holder, rate): &(u32, Holder, f64)| {
             let (holds, who) = (holds(holder)?, self.context.who(*pid));
@@ -94,7 +94,8 @@ pub fn censuses<'a>(context: Context<'a>, pool: &PoolId, pid: u32) -> Vec<&'a Ce
     context.evidence.censuses(pool).map(|(_, census)| census).filter(|census| census.pid == pid).collect()
 }
 
-/// Those that show growth when compared. One from an error, or from before the growth, may be the fuller.
+/// The censuses that can be compared for growth. One taken at an error, or before the growth, may hold more than later
+/// ones.
 pub fn censuses_between_steps<'a>(context: Context<'a>, pool: &PoolId, pid: u32) -> Vec<&'a Census> {
     let within = context.evidence.censuses(pool).filter(|(t, _)| *t >= context.window.since).map(|it| &it.1);
     within.filter(|census| census.pid == pid && !census.at_error).collect()

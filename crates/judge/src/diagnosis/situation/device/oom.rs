@@ -15,7 +15,7 @@ pub const BLAME_SHARE: f64 = 0.1;
 const FORECAST_BLAME_SHARE: f64 = 0.02;
 /// A holder must account for this share of the growth.
 const MIN_HOLDER_SHARE: f64 = 0.5;
-/// Fewer items than this are a tuple of results, and no collection.
+/// A holder with fewer items is probably a tuple of results, not a growing collection.
 const MIN_ITEMS: u64 = 3;
 /// From this step on, a length that equals the step is no coincidence.
 const MIN_STEPS_TO_MATCH: u64 = 4;
@@ -38,11 +38,11 @@ pub struct DeviceOom<'a> {
     pub siblings: f64,
     /// How much more would have had to be free.
     pub shortfall: f64,
-    /// The request would have fitted, but for the process's fraction.
+    /// The device had room for the request, but the process's memory fraction did not.
     pub by_fraction: bool,
     /// What live tensors gained from step to step, if that is enough to be blamed.
     pub live_gain: Option<f64>,
-    /// The name that tensors piled up in.
+    /// The variable in which tensors accumulated.
     pub holder: Option<Holder<'a>>,
 }
 
@@ -74,14 +74,14 @@ impl<'a> DeviceOom<'a> {
         bytes >= share * self.limit && bytes >= self.shortfall && !self.by_fraction
     }
 
-    /// The holder's bytes as waste, if `holds` has words for it.
+    /// Reports the holder's bytes as waste, if `holds` can describe it.
     pub fn held(&self, kind: CauseKind, fix: &str, holds: fn(&Holder) -> Option<String>) -> Option<(f64, Diagnosis)> {
         let holder = self.holder.as_ref()?;
         let diagnosis = Diagnosis::new(kind, format!("{} on {}", holds(holder)?, self.error.pool), fix);
         Some((holder.node.bytes as f64, diagnosis.with_holder(Some(holder.path.clone()))))
     }
 
-    /// What the failing rank's peers hold here. They report only once they have taken a step.
+    /// What the other ranks hold on this device before their first report, which comes only after a step.
     pub fn unreported_ranks(&self) -> u64 {
         self.context.rank_of(self.error.pid).map_or(0, |_| self.shares.unreported)
     }
@@ -97,7 +97,7 @@ impl<'a> DeviceOom<'a> {
         self.error.step >= STEADY_STEPS || progress.is_some_and(|it| it.batches && it.step >= STEADY_BATCHES)
     }
 
-    /// A fix that rests on little evidence, with the command that can find a better one.
+    /// Adds the `memwarden fit` command to a fix that rests on little evidence, since `fit` may find a better one.
     pub fn with_rehearsal(&self, fix: &str) -> String {
         let words: Vec<_> = self.context.summary.command.iter().map(|it| shell_word(it)).collect();
         let command =
@@ -109,7 +109,7 @@ impl<'a> DeviceOom<'a> {
         )
     }
 
-    /// A fix for work that needs too much, with the easier way out if there is one.
+    /// Adds the option of raising the process's memory fraction, if that was the limit.
     pub fn or_raise_fraction(&self, fix: &str) -> String {
         if self.by_fraction { format!("{fix}; or {FIX_FRACTION}") } else { fix.to_owned() }
     }
@@ -121,14 +121,14 @@ fn holder<'a>(context: Context<'a>, error: &DeviceError, min_bytes: f64, live_ga
         let earlier = censuses_between_steps(context, &error.pool, error.pid).first().copied().unwrap_or(first);
         let lengthened = grown(earlier, later, MIN_HOLDER_SHARE * min_bytes).into_iter();
         let large = lengthened.filter(|it| it.accumulates && it.gained > 0.0 && it.node.bytes as f64 >= min_bytes);
-        // From one error to the next, a step's own graph is longer just for having failed further on.
+        // A step's own graph may be longer at a second error only because the step failed later, so ignore it.
         if let Some(holder) = large.filter(|it| !(earlier.at_error && it.is_graph())).max_by_key(|it| it.node.bytes) {
             return Some(holder);
         }
     }
     // With one census, a holder must match the growth that was seen, or have an item for each step.
     let matches = |holder: &Holder| {
-        // Outside a model that nothing trains, no variable has a use for a graph.
+        // If the model is not being trained, a variable outside the model has no reason to keep a graph.
         let is_outside = holder.lineage.first().is_some_and(|it| !it.in_library && !it.scope.ends_with(".forward"));
         if holder.is_graph()
             && is_outside
@@ -141,6 +141,6 @@ fn holder<'a>(context: Context<'a>, error: &DeviceError, min_bytes: f64, live_ga
         let by_size = live_gain.is_some_and(|gain| holder.gained >= MIN_HOLDER_SHARE * gain);
         (piles_up && by_size) || (error.step >= MIN_STEPS_TO_MATCH && error.step.abs_diff(holder.node.items) <= 1)
     };
-    // A list outranks a graph, which may be only this step's.
+    // Prefer a list to a graph, because the graph may belong only to this step.
     largest(censuses.last()?, min_bytes).into_iter().filter(matches).min_by_key(|holder| holder.node.items < MIN_ITEMS)
 }
