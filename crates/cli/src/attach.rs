@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-It ends when the job does. Ctrl-C ends only the watching.
+memwarden exits when the job does. Ctrl-C stops memwarden, and leaves the job running.
 
 Examples:
   memwarden attach 4182
@@ -101,9 +101,9 @@ mod linux {
     fn blind_spots(pid: u32) -> Vec<&'static str> {
         let device = |root: &str| std::fs::metadata(format!("{root}/dev/shm")).map(|shm| shm.dev());
         let further = match (device(&format!("/proc/{pid}/root")), device("")) {
-            (Err(error), _) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                Some("this user may not look into the job, so its ranks and source lines can't be seen either")
-            }
+            (Err(error), _) if error.kind() == std::io::ErrorKind::PermissionDenied => Some(
+                "this user has no permission to inspect the job, so its ranks and source lines can't be seen either",
+            ),
             (Ok(theirs), Ok(ours)) if theirs != ours => {
                 Some("the job has a /dev/shm of its own, which is not the one shown; attach inside its container")
             }

@@ -75,7 +75,9 @@ fn on_device(options: &Options, largest: u64) -> anyhow::Result<Result<Report, S
     let text = String::from_utf8_lossy(&output.stdout);
     let answer = text.lines().last().unwrap_or_default();
     Ok(match answer.split_once(' ') {
-        Some(("missing", module)) => Err(format!("{name} lacks {module}; install it, or name another with --python")),
+        Some(("missing", module)) => {
+            Err(format!("{name} lacks {module}; install it, or name another Python with --python"))
+        }
         Some(("absent", version)) => Err(format!("PyTorch {version} in {name} finds no accelerator")),
         Some(("failed", reason)) => bail!("{reason}"),
         _ if !output.status.success() => bail!("{name} failed while measuring ({})", output.status),

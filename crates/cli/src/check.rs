@@ -10,14 +10,15 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-A job that did not complete, or lost a process to an OOM kill, always fails. Exit status: 0 if all holds, 1 if not, 2 on bad usage or an unreadable recording.
+A job that did not complete, or lost a process to an OOM kill, always fails.
+Exit status: 0 if every check passes, 1 if any fails, 2 on bad usage or an unreadable recording.
 
 Examples:
   memwarden run --diagnose --out rec -- python train.py --max-steps 200
   memwarden check rec --max-peak 6G --no-leak
   memwarden check rec --baseline rec-main")]
 pub struct Options {
-    /// The recording; several merge as one job's nodes
+    /// The recording; several recordings are merged as the nodes of one job
     #[arg(value_name = "DIR", required = true)]
     directories: Vec<PathBuf>,
     /// Fail if the job's host memory peaked above this on any node
@@ -29,7 +30,7 @@ pub struct Options {
     /// Fail if a peak is above this recording's by more than the tolerance
     #[arg(long, value_name = "DIR")]
     baseline: Option<PathBuf>,
-    /// The share by which a peak may pass the baseline's; 32 MiB always may [default: 0.1]
+    /// The share by which a peak may exceed the baseline's; 32 MiB more is always allowed [default: 0.1]
     #[arg(long, value_name = "RATIO", requires = "baseline", value_parser = crate::watching::parse_ratio)]
     tolerance: Option<f64>,
 }
@@ -47,7 +48,7 @@ pub fn run(options: &Options) -> anyhow::Result<ExitCode> {
         let baseline = recordings.job()?;
         anyhow::ensure!(
             check::ran_to_its_end(&baseline),
-            "{} is no baseline: {}",
+            "{} can't be used as a baseline: {}",
             directory.display(),
             headline(&baseline)
         );

@@ -59,7 +59,7 @@ enum Command {
     Check(check::Options),
     /// Show each pool's true limit, where it comes from, and its use now
     Status(status::Options),
-    /// Show a safetensors checkpoint's size, the least budget that loads it, and whether it fits here
+    /// Show a safetensors checkpoint's size, the smallest memory budget that loads it, and whether it fits here
     Weights(weights::Options),
     /// Measure how fast data moves between the host and an accelerator
     Bandwidth(bandwidth::Options),

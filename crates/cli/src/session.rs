@@ -101,7 +101,7 @@ impl Session {
             Some(summary) if self.quiet || !self.audience.wants_verdict(summary) => {}
             Some(summary) => self.stderr.print(text::verdict(summary, self.directory.get().map(String::as_str))),
             None => self.stderr.print(
-                "memwarden: warning: watching had failed, so there is no verdict; the job's status is its own\n".into(),
+                "memwarden: warning: the watcher failed, so there is no verdict; the exit status is the job's\n".into(),
             ),
         }
         self.stderr.flush(TIMEOUT);

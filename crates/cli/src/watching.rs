@@ -9,7 +9,7 @@ pub struct Options {
     /// Directory for the recording [default: a new one in ~/.local/state/memwarden]
     #[arg(long, value_name = "DIR", env = "MEMWARDEN_OUT")]
     pub out: Option<PathBuf>,
-    /// A host limit that the kernel doesn't show, such as 8G; memwarden never kills at it
+    /// A host memory limit that the kernel doesn't show, such as 8G; memwarden warns about it, but never kills the job
     #[arg(long, value_name = "SIZE", env = "MEMWARDEN_LIMIT", value_parser = parse_size, allow_negative_numbers = true)]
     pub limit: Option<u64>,
     /// Warn when use reaches this share of a limit [default: 0.9]

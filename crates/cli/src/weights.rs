@@ -108,9 +108,9 @@ fn as_text(Overview { checkpoint, all, dtypes, least_budget, largest, headroom }
         let budget = format_size(*default_budget);
         let verdict = match (all.bytes <= *free_bytes, least_budget <= default_budget) {
             (true, true) => "yes, whole (the weights alone, without the framework's own memory)".to_owned(),
-            (true, false) => format!("barely: whole, but the default budget of {budget} is below the least"),
+            (true, false) => format!("barely: whole, but the default budget of {budget} is too small to stream it"),
             (false, true) => "not whole, but streamed".to_owned(),
-            (false, false) => format!("no: not whole, and the default budget of {budget} is below the least"),
+            (false, false) => format!("no: not whole, and the default budget of {budget} is too small to stream it"),
         };
         text += &format!("fits          {verdict}\n");
     }

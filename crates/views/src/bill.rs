@@ -29,7 +29,7 @@ pub fn use_name(purpose: Use) -> &'static str {
         Use::Shared => "shared memory",
         Use::Kernel => "kernel",
         Use::Unattributed => "copied pages or other programs",
-        Use::LastRise => "the last rise",
+        Use::LastRise => "growth just before the kill",
     }
 }
 

@@ -73,7 +73,7 @@ pub fn role_name(role: Role) -> &'static str {
     match role {
         Role::First => "failed first",
         Role::LostPeer => "timed out or lost contact with a peer",
-        Role::Followed => "ended with no fault of its own on record",
+        Role::Followed => "ended with no error of its own recorded",
         Role::AlsoFailed => "also failed by itself",
     }
 }
@@ -118,7 +118,7 @@ pub fn advice(job: &Job) -> Option<Message> {
     let host = job.summary.pool(&PoolId::Host)?;
     let each = if job.nodes.len() > 1 { " a node" } else { "" };
     let basis = match peak.estimated {
-        true => format!("about {}, other programs' memory taken off", format_size(peak.bytes)),
+        true => format!("about {}, not counting other programs", format_size(peak.bytes)),
         false => format_size(peak.bytes),
     };
     let spare = host.limit_bytes.saturating_sub(host.peak_bytes);

@@ -130,7 +130,7 @@ fn gauge(screen: &mut Screen, run: &Run, pool: &Pool) {
         Some(1.0..) => {
             screen.wrapped(Tone::Danger, &format!("  time left: about {}", format_span(left.unwrap_or(0.0))))
         }
-        Some(_) => screen.wrapped(Tone::Danger, "  time left: none, by the forecast"),
+        Some(_) => screen.wrapped(Tone::Danger, "  time left: none, according to the forecast"),
         None => {}
     }
 }

@@ -75,7 +75,7 @@ pub fn alert_headline(alert: &Alert, summary: &Summary) -> String {
             format!("{pool} reached {:.0}% of its limit", 100.0 * alert.used_bytes as f64 / alert.limit_bytes as f64)
         }
         AlertKind::Thrash if summary.has_spilled() => "the job is thrashing between RAM and its spill".to_owned(),
-        AlertKind::Thrash => "the job is thrashing at its limit, and may hang in place of being killed".to_owned(),
+        AlertKind::Thrash => "the job is thrashing at its limit, and may hang instead of being killed".to_owned(),
     }
 }
 
@@ -98,7 +98,7 @@ pub fn alert(alert: &Alert, summary: &Summary) -> Message {
     }
     match alert.spill_bytes {
         Some(bytes) if alert.kind == AlertKind::Forecast && bytes > 0 => {
-            usage += &format!(", and of {} more that can spill", format_size(bytes));
+            usage += &format!(", plus {} that can spill", format_size(bytes));
         }
         Some(_) if alert.kind != AlertKind::Thrash => usage += ", in memory that has not spilled",
         _ => {}
@@ -108,7 +108,10 @@ pub fn alert(alert: &Alert, summary: &Summary) -> Message {
     match (alert.kind, growth(alert, summary)) {
         (AlertKind::Forecast, Some(growth)) => message.with("note", format!("growing {growth}; job left running")),
         (AlertKind::Thrash, _) => message
-            .with("note", "the kernel keeps evicting pages that the job needs again, so it crawls".to_owned())
+            .with(
+                "note",
+                "the kernel keeps evicting pages that the job needs again, so the job runs very slowly".to_owned(),
+            )
             .with(
                 "help",
                 thrashing_help(summary)
@@ -133,11 +136,11 @@ pub fn withdrawal(withdrawal: &Withdrawal, summary: &Summary) -> Message {
     let reason = match withdrawal.reason {
         Reason::GrowthStopped | Reason::Eased if killed_since => "an OOM kill has freed memory",
         Reason::GrowthStopped => "the growth has stopped",
-        Reason::WasStartUp => "the growth was start-up, and steps have begun",
+        Reason::WasStartUp => "the growth was part of start-up, and steps have now begun",
         Reason::FinishesFirst => "the job ends before it reaches the limit",
         Reason::LimitChanged => "another limit is now the tightest",
         Reason::Restarted => "the job was saved and restarted",
-        Reason::Eased => "use has eased",
+        Reason::Eased => "the memory pressure has eased",
     };
     Message::new(format!("withdrawn[{}]: {}: {reason}", kind_name(withdrawal.kind), pool_name(&withdrawal.pool)))
 }

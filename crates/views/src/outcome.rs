@@ -37,7 +37,7 @@ pub fn headline(summary: &Summary) -> String {
         Outcome::Completed if any_killed => format!("{killed}; the command still exited with 0 {after}"),
         Outcome::Completed => format!("the job completed {after}"),
         Outcome::Failed if end.aborted => {
-            let why = shortage.as_deref().unwrap_or("it raised, or its process ended before it did");
+            let why = shortage.as_deref().unwrap_or("it raised an exception, or its process ended early");
             format!("training failed {after}: {why}")
         }
         Outcome::Failed => match shortage {
@@ -82,7 +82,8 @@ pub fn inference(summary: &Summary) -> Option<String> {
         format!("use was last seen at {} of {}", format_size(pool.used_bytes()?), format_size(pool.limit_bytes));
     Some(match pool.kills_as_group {
         true => format!(
-            "{known}, in a cgroup whose processes are all killed together; inferred, not seen: the kernel killed the job, and memwarden with it"
+            "{known}, in a cgroup whose processes are all killed together; inferred, not seen: the kernel killed the \
+             job, and memwarden with it"
         ),
         false => {
             format!("{known}; inferred, not seen: memwarden was killed along with the job, perhaps for lack of memory")

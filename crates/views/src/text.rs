@@ -25,7 +25,7 @@ fn peak(pool: &Pool) -> String {
     let mut text =
         format!("{} peaked at {peak} of {limit}, {percent:.0}% ({})", pool_name(&pool.name), pool.limit_source);
     if pool.swap_bytes > 0 {
-        text += &format!("; {} of swap moves the kill beyond the limit", format_size(pool.swap_bytes));
+        text += &format!("; the job can also use {} of swap before it is killed", format_size(pool.swap_bytes));
     }
     text
 }

@@ -20,7 +20,7 @@ pub struct Options {
     /// Look for growth at once, as in a short trial run far from any limit
     #[arg(long, env = "MEMWARDEN_DIAGNOSE", value_parser = FalseyValueParser::new())]
     pub diagnose: bool,
-    /// Put nothing into the job's Python interpreters: no steps, no variable names
+    /// Run no code inside the job's Python processes; memwarden then can't count steps or name variables
     #[arg(long, env = "MEMWARDEN_NO_AGENT", value_parser = FalseyValueParser::new())]
     pub no_agent: bool,
     /// The job

@@ -10,7 +10,7 @@ const MIN_BYTES: u64 = 1 << 20;
 #[group(skip)]
 #[command(next_help_heading = "Spill")]
 pub struct Options {
-    /// When the host or a GPU is full, put new memory on disk or in the host's, so that the job goes on
+    /// Keep the job running when memory is full: host memory overflows to disk, and GPU memory to the host
     #[arg(long, env = "MEMWARDEN_SPILL", value_parser = clap::builder::FalseyValueParser::new())]
     pub spill: bool,
     /// The directory to spill to [default: TMPDIR, /tmp, or another on a local disk]

@@ -27,7 +27,10 @@ pub fn run(options: &Options) -> ExitCode {
     let (spill, spill_problem) = prepare_spill(options, host.as_mut().ok());
     spill_problem.iter().for_each(|problem| complain("warning", problem));
     let link = (!options.no_agent).then(Link::create).transpose().unwrap_or_else(|error| {
-        complain("warning", &format!("running without the agent, so with no steps or variable names: {error}"));
+        complain(
+            "warning",
+            &format!("running without the agent, so memwarden can't count steps or name variables: {error}"),
+        );
         None
     });
     let needs_agent = options.rescue.rescue || options.diagnose;

@@ -109,7 +109,7 @@ impl Refusal {
             Self::Occupied { .. } => format!("lower `{share}`, or end the device's other processes"),
             _ => format!("raise `{tensor_parallel}` or `{share}`, or use a quantised model"),
         };
-        format!("{change}; `memwarden fit` with the same command tries out settings that start")
+        format!("{change}; `memwarden fit` with the same command looks for settings with which the engine starts")
     }
 }
 

@@ -98,7 +98,7 @@ pub fn against_baseline(job: &Job, baseline: &Job, tolerance: f64) -> Vec<Findin
         let change = 100.0 * (now.bytes as f64 / before.bytes.max(1) as f64 - 1.0);
         let (size, max_bytes) = (format_size(before.bytes), format_size(allowed));
         let evidence = format!(
-            "{pool} peaked at {}, {change:+.1}% on the baseline's {size}; up to {max_bytes} passes",
+            "{pool} peaked at {}, {change:+.1}% from the baseline's {size}; the check allows up to {max_bytes}",
             shown(now)
         );
         Some(Finding { holds: now.bytes <= allowed, evidence })

@@ -193,7 +193,7 @@ fn by_process(chart: &mut Chart, Run { summary, timeline }: &Run) -> Vec<Series>
             largest.iter().filter_map(|key| totals.get(key)).fold(snapshot.own, |rest, &own| rest.saturating_sub(own))
         }),
         series("shared memory", Shape::Band, &|(snapshot, _)| snapshot.shared),
-        series("kernel, forks' copies, other programs", Shape::Band, &|(snapshot, _)| {
+        series("kernel, pages copied after a fork, other programs", Shape::Band, &|(snapshot, _)| {
             snapshot.used.saturating_sub(snapshot.own).saturating_sub(snapshot.shared)
         }),
     ];

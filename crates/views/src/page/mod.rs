@@ -75,7 +75,10 @@ pub fn page(job: &Job) -> String {
                     (tables(job))
                     (notes(job))
                 }
-                footer.faint { "memwarden " (env!("CARGO_PKG_VERSION")) ". Host memory counts what the kernel can't reclaim, so not file cache." }
+                footer.faint {
+                    "memwarden " (env!("CARGO_PKG_VERSION"))
+                    ". Host memory counts only what the kernel can't reclaim, so it leaves out the file cache."
+                }
                 script #data type="application/json" { (PreEscaped(data(run, &charts, &events))) }
                 script { (PreEscaped(concat!(include_str!("scales.js"), include_str!("chart.js")))) }
             }
@@ -266,7 +269,9 @@ fn tables(job: &Job) -> Markup {
                         td.number { (format_size(pool.limit_bytes.saturating_sub(pool.peak_bytes))) }
                         td.aside {
                             (printable(&pool.limit_source))
-                            @if pool.swap_bytes > 0 { "; " (format_size(pool.swap_bytes)) " of swap moves the kill beyond it" }
+                            @if pool.swap_bytes > 0 {
+                                "; " (format_size(pool.swap_bytes)) " of swap is available beyond the limit"
+                            }
                         }
                     }
                 }

@@ -15,7 +15,7 @@ pub struct Options {
     /// After this many restarts, save the job and exit with status 75
     #[arg(long, value_name = "N", env = "MEMWARDEN_MAX_RESTARTS", default_value_t = 20, allow_negative_numbers = true)]
     pub max_restarts: u32,
-    /// Resume a save even if the training data is not what it was
+    /// Resume a save even if the training data has changed since then
     #[arg(long, env = "MEMWARDEN_ACCEPT_CHANGED_DATA", value_parser = clap::builder::FalseyValueParser::new())]
     pub accept_changed_data: bool,
     /// Ask for a save with this signal, such as USR1; the job saves, exits with 75, and resumes by itself

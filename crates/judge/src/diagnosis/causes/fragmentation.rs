@@ -7,7 +7,8 @@ use crate::record::finding::CauseKind;
 const KIND: CauseKind = CauseKind::named("fragmentation");
 /// For a job that has expandable segments already, or can't have them.
 const FIX_SIZES: &str = "pad batches to a few fixed sizes, or run the largest first";
-const FIX_STRANDED: &str = "stop that growth; the allocator's `expandable_segments:True` would only put the end off";
+const FIX_STRANDED: &str = "stop the tensors from growing; the allocator's `expandable_segments:True` would only \
+    delay the error";
 
 pub struct Fragmentation;
 
@@ -30,8 +31,11 @@ impl Rule for Fragmentation {
         let (error, cached) = (oom.error, oom.error.cached_bytes as f64);
         let request = error.request_bytes? as f64;
         let unmet = if oom.by_fraction { request } else { oom.shortfall };
-        let summary =
-            format!("{} of PyTorch's cache on {} is unused, but in pieces too small", size(cached), error.pool);
+        let summary = format!(
+            "{} of PyTorch's cache on {} is unused, but in pieces too small for the request",
+            size(cached),
+            error.pool
+        );
         let setting = |name| format!("add `expandable_segments:True` to `{name}`");
         let fix = error.allocator_variable.as_ref().map_or(FIX_SIZES.to_owned(), setting);
         (cached >= unmet.max(BLAME_SHARE * oom.limit)).then(|| (cached, Diagnosis::new(KIND, summary, fix)))

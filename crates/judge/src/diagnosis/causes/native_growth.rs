@@ -15,12 +15,12 @@ const MAX_UNNAMED_SHARE: f64 = 0.5;
 /// A census gives only a lower bound for garbage, so the garbage must be under this share of the growth.
 const MAX_GARBAGE_SHARE: f64 = 0.2;
 
-const FIX: &str = "find the library that is called again and again: close or free what it returns, or run it in a worker that is \
-                   restarted";
-const FIX_HANDLES: &str = "each item that is kept may own a library's memory: close it when done, keep only the plain values \
-                           that you need of it, or make it on demand";
-const FIX_DEVICE: &str =
-    "look for what is made again and again outside PyTorch: process groups, CUDA graphs, compiled kernels, handles";
+const FIX: &str = "find the C library that the job calls repeatedly, and close or free what it returns; or run it in \
+    a worker that you restart";
+const FIX_HANDLES: &str = "each item that you keep may own memory in a C library: close it when done, keep only the \
+    plain values that you need from it, or create it on demand";
+const FIX_DEVICE: &str = "look for what the job creates repeatedly outside PyTorch's allocator: process groups, \
+    CUDA graphs, compiled kernels, handles";
 
 pub struct NativeGrowth;
 
@@ -43,7 +43,8 @@ impl Rule for NativeGrowth {
             && !rest.is_mostly_shared()
             && call_at(growth.one_statement()).is_none();
         let handles = handles(growth);
-        let hint = handles.as_ref().map(|it| format!(" (`{}` lengthens too, and may keep it alive)", it.path));
+        let hint =
+            handles.as_ref().map(|it| format!(" (`{}` is also growing, and may keep that memory alive)", it.path));
         let hint = hint.unwrap_or_default();
         let calling = growth.context.growth_site(growth.later.pid).and_then(|site| site.calling);
         let packages = handles.iter().flat_map(|it| &it.lineage).map(|node| node.package.as_str());

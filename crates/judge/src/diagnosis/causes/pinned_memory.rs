@@ -8,8 +8,8 @@ use crate::record::finding::CauseKind;
 /// PyTorch's own counter is exact, so this share of the unexplained growth is enough.
 const MIN_SHARE: f64 = 0.5;
 
-const FIX: &str = "pad batches to a few fixed sizes, or set `pin_memory=False`; PyTorch rounds each pinned size up to \
-                   a power of two and caches it";
+const FIX: &str = "pad batches to a few fixed sizes, or set `pin_memory=False`; PyTorch rounds each pinned buffer up \
+    to a power of two and caches it";
 
 pub struct PinnedMemory;
 

@@ -37,7 +37,7 @@ impl Rule for ReferenceCycles {
         let garbage = if most.bytes > latest.bytes { most } else { latest };
         let share = between.filter(|_| !garbage.name.is_empty()).unwrap_or(0.0).max(in_all);
         let is_on = growth.later.collector_enabled;
-        let collector = if is_on { "the collector comes too seldom" } else { "automatic collection is off" };
+        let collector = if is_on { "the garbage collector runs too rarely" } else { "automatic collection is off" };
         let fix = format!("{FIX} {}", growth.cleanup_schedule());
         let (class, held) = (garbage.name.clone(), size(garbage.bytes as f64));
         let words = move |who: &str, rate: &str| {
@@ -55,7 +55,8 @@ impl Rule for ReferenceCycles {
         let (class, held, when) = (garbage.name.clone(), size(garbage.bytes as f64), rest.context.when(at));
         let words = move |who: &str, rate: &str| {
             format!(
-                "unreachable cycles of `{class}` objects in {who} held {held}{when}, and {rate} goes to no variable"
+                "unreachable cycles of `{class}` objects in {who} held {held}{when}; the process gains {rate} that no \
+                 variable holds"
             )
         };
         let part = Part::new(KIND, rest.fraction, format!("{FIX} {}", growth.cleanup_schedule()), words);
@@ -67,7 +68,7 @@ impl Rule for ReferenceCycles {
         let (at, garbage) = last_garbage(rise.context, rise.culprit()?)?;
         let (held, who, when) = (garbage.bytes as f64, rise.who(), rise.context.when(at));
         let summary = format!(
-            "unreachable cycles of `{}` objects in {who} held {}{when}, and it climbed again to the limit",
+            "unreachable cycles of `{}` objects in {who} held {}{when}, and memory later rose to the limit",
             garbage.name,
             size(held)
         );
@@ -88,7 +89,8 @@ fn of_native_objects(rest: &Remainder) -> Option<Part> {
     );
     let words = move |who: &str, rate: &str| {
         format!(
-            "{objects} objects of `{library}` wait in unreachable cycles, and may own what no variable shows: {who} gains {rate}"
+            "{objects} objects of `{library}` wait in unreachable cycles, and may own memory that no variable shows: \
+             {who} gains {rate}"
         )
     };
     Some(Part::new(KIND, rest.fraction, fix, words))

@@ -42,7 +42,10 @@ impl Rule for RetainedGraph {
         let (name, contents, when) = (holder.path.clone(), contents(holder), growth.context.when(growth.between.until));
         let words = move |who: &str, rate: &str| {
             let contents = contents.trim_end_matches(", ");
-            format!("`{name}` in {who} holds {contents}{when}, and with the heap that they pin gains {rate}")
+            format!(
+                "`{name}` in {who} holds {contents}{when}, and gains {rate}, counting the heap that the graph keeps \
+                 from being freed"
+            )
         };
         Some(Part { fraction: rest.fraction, words: Box::new(words), ..graph })
     }

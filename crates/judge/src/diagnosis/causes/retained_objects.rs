@@ -26,10 +26,10 @@ const TENSORS_SHARE_OF_ROOM: f64 = 0.5;
 const MIN_FRAMES: u64 = 16;
 
 const FIX_THREADS: &str = "end each thread when its work is done, or hand the work to one `ThreadPoolExecutor`";
-const FIX_RECURSION: &str =
-    "each call keeps its variables until it returns: make the recursion a loop, or `del` this before the next call";
+const FIX_RECURSION: &str = "each call keeps its variables until it returns: make the recursion a loop, or `del` \
+    this variable before the next call";
 const FIX_EXCEPTIONS: &str =
-    "an exception keeps every variable of the frames that it passed through: keep `repr(error)` in its place";
+    "an exception keeps every variable of the frames that it passed through: keep `repr(error)` instead";
 const FIX_WORKERS_CACHE: &str = "each DataLoader worker fills a copy of its own: turn this cache off, or fill it in \
                                  arrays before the workers start, so that they share it";
 
@@ -88,7 +88,7 @@ fn bounded(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     let (contents, fix) = match node.items {
         0 => (
             format!(
-                "an array of {} that takes memory as it is written and {} when full, ",
+                "an array of {} that takes memory as it is written ({} when full), ",
                 count(node.capacity, "row"),
                 size(full)
             ),
@@ -145,7 +145,7 @@ fn fix_for_views(growth: &ProcessGrowth, &Holder { node, gained, .. }: &Holder) 
     let in_arrow =
         growth.share_of(|census| census.arrow).is_some_and(|it| it * growth.gained >= MIN_ARROW_SHARE * gained);
     let (kind, copy) = match node.tensors {
-        0 if in_arrow => ("Arrow tables", "`.take()` the rows of each in place of slicing"),
+        0 if in_arrow => ("Arrow tables", "`.take()` the rows instead of slicing them"),
         0 => ("arrays", "`.copy()` each"),
         // Small clones among large temporaries can pin as much of the heap as the views did.
         _ => (
@@ -154,7 +154,7 @@ fn fix_for_views(growth: &ProcessGrowth, &Holder { node, gained, .. }: &Holder) 
         ),
     };
     let shown = size(node.bytes.saturating_sub(node.unviewed_bytes) as f64);
-    let fix = format!("these are views, which keep larger {kind} alive: {copy}, and they take about {shown}");
+    let fix = format!("these are views, which keep larger {kind} alive: {copy}; the copies would take about {shown}");
     (node.unviewed_bytes as f64 > MIN_UNVIEWED_SHARE * node.bytes as f64).then_some(fix)
 }
 
@@ -171,11 +171,12 @@ fn usable(room: f64, node: &Node) -> f64 {
 
 fn fix_for_library(holder: &Holder, library: &str, fitting: Option<u64>) -> String {
     let fitting = fitting.map(|it| format!(" (about {} fit)", count(it, "item"))).unwrap_or_default();
-    let setting = format!("look for its setting that keeps fewer or writes them to disk{fitting}");
+    let setting = format!("look for a setting that keeps fewer or writes them to disk{fitting}");
     match releaser(&holder.lineage, library) {
         Some(Node { class, release, .. }) => {
             format!(
-                "{library} keeps these for itself, in a `{class}`: try its `{release}()` when done with them, or {setting}"
+                "{library} keeps these for itself, in a `{class}`: try its `{release}()` when done with them, or \
+                 {setting}"
             )
         }
         None => format!("{library} keeps these for itself: {setting}, or give it less work in each call"),

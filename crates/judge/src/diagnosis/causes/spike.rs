@@ -33,7 +33,7 @@ impl Rule for Spike {
         let (pid, site) = context.peak_site(context.window.since).unzip();
         let who = pid.map(|pid| format!(" in {}", context.who(pid))).unwrap_or_default();
         let (floor, rate) = (size(floor), context.rate(bytes_per_s));
-        let summary = format!("the floor stays near {floor}, but recurring peaks{who} grow by {rate}");
+        let summary = format!("use between peaks stays near {floor}, but recurring peaks{who} grow by {rate}");
         let fix = call_at(site.as_ref()).map_or(FIX, |call| call.fix);
         Some(context.blame(pid, Diagnosis::new(KIND, summary, fix).at(site)))
     }
@@ -57,7 +57,10 @@ impl Rule for Spike {
         } else if !oom.was_steady() {
             return None;
         } else if error.roles.is_some_and(|roles| roles.evaluating_with_gradients) {
-            (format!("an evaluation with gradients on needed more of {pool} than training"), FIX_NO_GRAD.to_owned())
+            (
+                format!("an evaluation with gradients enabled needed more of {pool} than training did"),
+                FIX_NO_GRAD.to_owned(),
+            )
         } else {
             let fix = large_batch(oom.context, Some(error.pid)).and_then(for_batch);
             let fix = fix.map_or_else(|| oom.with_rehearsal(FIX_DEVICE), |it| oom.or_raise_fraction(&it));

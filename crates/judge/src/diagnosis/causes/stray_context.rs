@@ -22,7 +22,8 @@ impl Rule for StrayContext {
     fn device_waste(&self, oom: &DeviceOom) -> Option<(f64, Diagnosis)> {
         let (bytes, contexts) = (oom.shares.strays as f64, count(oom.shares.stray_count.into(), "context"));
         let (pool, about, held) = (&oom.error.pool, oom.about(), size(bytes));
-        let summary = format!("the job's processes that work elsewhere keep {contexts} on {pool}, {about}{held}");
+        let summary =
+            format!("the job's processes that work on other devices keep {contexts} on {pool}, {about}{held}");
         let known = oom.is_decisive(bytes, MIN_SHARE).then(|| (bytes, Diagnosis::new(KIND, summary, FIX)));
         known.or_else(|| {
             let bytes = oom.unreported_ranks() as f64;

@@ -19,7 +19,7 @@ const MIN_STATEMENT_SHARE: f64 = 0.5;
 const FIX: &str = "ask for more memory, or work on the data in pieces";
 const FIX_MODEL: &str = "shard or offload the model (FSDP, ZeRO), or hold it in a smaller dtype";
 const FIX_WEIGHTS: &str = "hold the weights in a smaller dtype, quantize them, or spread them over more devices";
-const FIX_BATCH: &str = "lower the batch size (accumulate gradients to keep the effective one)";
+const FIX_BATCH: &str = "lower the batch size (accumulate gradients to keep the effective batch size)";
 const FIX_INFERENCE: &str = "give the model fewer or shorter inputs at a time";
 
 pub struct TooLarge;
@@ -58,7 +58,7 @@ impl Rule for TooLarge {
 
     fn sudden_rise(&self, rise: &SuddenRise) -> Option<Diagnosis> {
         let (who, limit) = (rise.who(), size(rise.ceiling));
-        let summary = format!("{who} took the job past its limit of {limit} before any steady state");
+        let summary = format!("{who} took the job past its limit of {limit} before it reached a steady state");
         let diagnosis = rise.diagnosis(KIND, summary, FIX);
         rise.steady_level.is_none().then_some(diagnosis)
     }
@@ -79,7 +79,7 @@ impl Rule for TooLarge {
             roles if roles.has_checkpointing => FIX_BATCH.to_owned(),
             _ => format!("{FIX_BATCH}, or checkpoint activations"),
         });
-        let summary = format!("{} ran out before any steady state", error.pool);
+        let summary = format!("{} ran out before the job reached a steady state", error.pool);
         (!oom.was_steady()).then(|| Diagnosis::new(KIND, summary, fix))
     }
 }

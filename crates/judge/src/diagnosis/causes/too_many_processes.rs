@@ -29,7 +29,8 @@ const FIX_PILING_UP: &str =
     "end each helper when done (`terminate()` then `wait()`, `pool.close()` then `join()`), or reuse one pool";
 const FIX_FEWER: &str =
     "use fewer workers or ranks on this node (each rank starts its own `num_workers`), or ask for more memory";
-const FIX_DEVICE: &str = "give each process its own device (`torch.cuda.set_device(local_rank)`), or run fewer";
+const FIX_DEVICE: &str = "give each process its own device (`torch.cuda.set_device(local_rank)`), or run fewer \
+    processes";
 
 pub struct TooManyProcesses;
 
@@ -76,7 +77,8 @@ impl Rule for TooManyProcesses {
         if is_filled_by_a_process_pool(rise) {
             let fewer = ((count - 1) / REDUCTION_FACTOR).max(1);
             let fix = format!(
-                "start fewer, with `n_jobs`, `processes` or `max_workers`: try {fewer}; or ask for more memory"
+                "start fewer processes, with `n_jobs`, `processes` or `max_workers`: try {fewer}; or ask for more \
+                 memory"
             );
             return Some(Diagnosis { line_with: &STARTERS[1..], ..Diagnosis::new(KIND, summary, fix) });
         }
@@ -107,7 +109,8 @@ fn copies_of_one_program(context: Context, snapshot: &Snapshot, is_wanted: fn(&s
     let (held, fewer) = (size(sizes.iter().sum::<u64>() as f64), (sizes.len() as u32 / REDUCTION_FACTOR).max(1));
     let fix = match COMPILERS.contains(&name) {
         true => format!(
-            "compile fewer files at once: set `TORCHINDUCTOR_COMPILE_THREADS={fewer}` for `torch.compile`, or `MAX_JOBS={fewer}` for an extension"
+            "compile fewer files at once: set `TORCHINDUCTOR_COMPILE_THREADS={fewer}` for `torch.compile`, or \
+             `MAX_JOBS={fewer}` for an extension"
         ),
         false => format!("run fewer of them at once: try {fewer}; or ask for more memory"),
     };

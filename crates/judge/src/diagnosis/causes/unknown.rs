@@ -10,10 +10,10 @@ use crate::record::finding::CauseKind;
 
 const KIND: CauseKind = CauseKind::UNKNOWN;
 
-const FIX: &str = "for a Python job, a trial under `memwarden run --diagnose` starts looking sooner";
+const FIX: &str = "if this is a Python job, try it under `memwarden run --diagnose`, which looks for the cause sooner";
 const FIX_IN_TRIAL: &str =
-    "for a Python job, run the trial for longer, or under a larger limit, which gives a census more room";
-const FIX_CYCLES: &str = "try `gc.collect()` between rounds of work, in case it is reference cycles; ";
+    "if this is a Python job, run it for longer, or under a larger limit, which leaves more memory for a census";
+const FIX_CYCLES: &str = "try `gc.collect()` between rounds of work, in case reference cycles hold the memory; ";
 const FIX_KERNEL: &str = "look for sockets, pipes, files or mappings that are never closed";
 const FIX_OPEN_FILES: &str = "close files when done (`with open(...)`), or raise `ulimit -n`";
 const FIX_DEVICE: &str = "look for tensors kept from step to step; `torch.cuda.memory._record_memory_history()` shows \
@@ -41,13 +41,17 @@ impl Rule for Unknown {
 
     fn remainder(&self, rest: &Remainder) -> Option<Part> {
         let why = match rest.censuses {
-            None => "memwarden could not look inside it, or had no time to look twice",
+            None => "memwarden could not inspect the process, or had no time to inspect it twice",
             Some(growth) if !growth.confirmed => return None,
             Some(growth) => match growth.later.stages {
-                0 => "a census ran out of its budget among the user's variables",
-                Census::USER_STAGE => "the user's variables don't hold it, and libraries were not all covered",
-                _ if growth.later.garbage.is_none() => "no variable holds it, and cycles could not be looked for",
-                _ => "its censuses don't show where",
+                0 => "the census ran out of its time or memory budget before it had measured all your variables",
+                Census::USER_STAGE => {
+                    "your variables don't hold that memory, and memwarden did not measure every library's variables"
+                }
+                _ if growth.later.garbage.is_none() => {
+                    "no variable holds that memory, and memwarden could not check for reference cycles"
+                }
+                _ => "memwarden inspected the process, but could not tell what holds that memory",
             },
         };
         let may_be_cycles = rest.censuses.is_some_and(|it| it.later.stages > 0 && it.later.garbage.is_none());
@@ -73,13 +77,17 @@ impl Rule for Unknown {
     }
 
     fn device_growth(&self, growth: &DeviceGrowth) -> Vec<Diagnosis> {
-        let words = |gains| format!("while it takes no steps, the job's memory on {} gains {gains}", growth.pool);
+        let words = |gains| format!("the job is taking no steps, but its memory on {} gains {gains}", growth.pool);
         Vec::from_iter(growth.latest.stale.then(|| growth.part(KIND, growth.beside_allocators, FIX_DEVICE, words)))
     }
 
     fn device_waste(&self, oom: &DeviceOom) -> Option<(f64, Diagnosis)> {
         let gain = oom.live_gain.filter(|_| oom.holder.is_none())?;
-        let summary = format!("live tensors on {} grew by {}; no holder was found", oom.error.pool, size(gain));
+        let summary = format!(
+            "live tensors on {} grew by {}; memwarden found no variable that holds them",
+            oom.error.pool,
+            size(gain)
+        );
         Some((gain, Diagnosis::new(KIND, summary, FIX_DEVICE)))
     }
 }

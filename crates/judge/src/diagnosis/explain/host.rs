@@ -49,7 +49,7 @@ fn join_workers_heaps(context: Context, mut all: Vec<Diagnosis>) -> Vec<Diagnosi
     if let Some(heaps) = heaps.filter(|_| all.iter().any(is_queue)).map(|index| all.remove(index))
         && let Some(queue) = all.iter_mut().find(|it| is_queue(it))
     {
-        queue.cause.summary += &format!("; the heaps that made them gain another {}", percent(heaps.share()));
+        queue.cause.summary += &format!("; the workers' heaps account for another {}", percent(heaps.share()));
         queue.cause.fix += "; `MALLOC_MMAP_THRESHOLD_=1048576` in the environment keeps their heaps from growing";
         *queue = queue.clone().with_share(queue.share() + heaps.share());
     }

@@ -75,7 +75,8 @@ const CALLS: &[Call] = &[
     Call {
         names: &["json:load", "json:loads"],
         phase: Phase::Loading,
-        fix: "store one record a line, and parse them one at a time: Python's objects take several times the text",
+        fix: "store one record a line, and parse them one at a time: Python objects take several times as much memory \
+              as their text",
     },
     Call {
         names: &["transformers.modeling_utils:from_pretrained"],
@@ -95,8 +96,8 @@ const CALLS: &[Call] = &[
     Call {
         names: &["pandas:pivot*", "pandas:unstack", "pandas:crosstab"],
         phase: Phase::Other,
-        fix: "the result has a cell for every row and column key: keep it long with `groupby(..., observed=True)`, \
-              or build a `scipy.sparse` matrix from the keys' codes",
+        fix: "the result has a cell for every row and column key: keep the data in long format with \
+              `groupby(..., observed=True)`, or build a `scipy.sparse` matrix from the keys' codes",
     },
     Call {
         names: &["pandas:concat"],
@@ -118,7 +119,7 @@ const CALLS: &[Call] = &[
     Call {
         names: &["numpy:svd", "scipy.linalg:svd"],
         phase: Phase::Other,
-        fix: "pass `full_matrices=False`, which leaves out a square factor the size of the longer side",
+        fix: "pass `full_matrices=False`, which avoids an N x N matrix, where N is the input's longer side",
     },
     Call {
         names: &["scipy.spatial:pdist", "scipy.spatial:cdist", "sklearn.metrics.pairwise:*"],
@@ -168,8 +169,8 @@ const CALLS: &[Call] = &[
     Call {
         names: &["xgboost:train", "xgboost:fit", "lightgbm:train", "lightgbm:fit"],
         phase: Phase::Other,
-        fix: "its histograms grow with the features, bins, leaves and targets: lower `max_bin` or `max_depth`, and \
-              give it `float32` data",
+        fix: "the booster's histograms grow with the features, bins, leaves and targets: lower `max_bin` or \
+              `max_depth`, and give it `float32` data",
     },
     Call {
         names: &["h5py:__getitem__", "h5py:__array__"],
@@ -210,14 +211,15 @@ const CALLS: &[Call] = &[
             "sentencepiece:_Train",
         ],
         phase: Phase::Other,
-        fix: "a tokenizer's trainer keeps every distinct word: train on a sample, and set a `pre_tokenizer` that splits \
-              the text, or each line is one word (SentencePiece samples with `input_sentence_size=`)",
+        fix: "a tokenizer's trainer keeps every distinct word: train on a sample, and set a `pre_tokenizer` that \
+              splits the text, since otherwise each line counts as one word (SentencePiece samples with \
+              `input_sentence_size=`)",
     },
     Call {
         names: &["torch.utils.data.sampler.RandomSampler:__iter__"],
         phase: Phase::Other,
-        fix: "`shuffle=True` makes a Python list of every index: pass a `sampler=` that draws from a NumPy permutation, \
-              or `RandomSampler(replacement=True)`",
+        fix: "`shuffle=True` makes a Python list of every index: pass a `sampler=` that draws from a NumPy \
+              permutation, or `RandomSampler(replacement=True)`",
     },
     Call {
         names: &["pandas:resample", "pandas.core.resample:*", "pandas:asfreq", "pandas:date_range"],
@@ -246,8 +248,8 @@ const CALLS: &[Call] = &[
     Call {
         names: &["numpy:histogram*", "matplotlib:hist"],
         phase: Phase::Other,
-        fix: "pass a number of `bins` and a `range`: automatic bins multiply with one outlier, and with each \
-              dimension",
+        fix: "pass a number of `bins` and a `range`: one outlier can add very many automatic bins, and each dimension \
+              multiplies them",
     },
     Call {
         names: &["numpy:cov", "numpy:corrcoef"],
@@ -258,30 +260,32 @@ const CALLS: &[Call] = &[
     Call {
         names: &["numpy:median", "numpy:percentile", "numpy:quantile", "numpy:nanmedian", "numpy:nanpercentile"],
         phase: Phase::Other,
-        fix: "it sorts a copy: pass `overwrite_input=True`, or take it over a sample or one chunk of the other \
-              axis at a time",
+        fix: "this function sorts a copy: pass `overwrite_input=True`, or compute it on a sample, or on one chunk of \
+              the other axis at a time",
     },
     Call {
         names: &["scipy.interpolate._rbf:*", "scipy.interpolate._rbfinterp:*"],
         phase: Phase::Other,
-        fix: "it solves for every pair of points: use `RBFInterpolator` with `neighbors=`, or fewer points",
+        fix: "this interpolator builds a matrix with a value for every pair of points: use `RBFInterpolator` with \
+              `neighbors=`, or fewer points",
     },
     Call {
         names: &["sklearn.manifold._mds:*", "sklearn.manifold._isomap:*", "sklearn.cluster._affinity_propagation:*"],
         phase: Phase::Other,
-        fix: "it keeps a value for every pair of rows: fit on a sample, or use a method that works from nearest \
-              neighbours",
+        fix: "this estimator keeps a value for every pair of rows: fit on a sample, or use a method that works from \
+              nearest neighbours",
     },
     Call {
         names: &["sklearn:silhouette_*", "sklearn.impute._knn:*"],
         phase: Phase::Other,
-        fix: "it takes distances in chunks of 1 GiB: lower that with `sklearn.set_config(working_memory=64)`, or \
-              use a sample",
+        fix: "scikit-learn computes distances in chunks of 1 GiB: lower that with \
+              `sklearn.set_config(working_memory=64)`, or use a sample",
     },
     Call {
         names: &["sklearn:confusion_matrix"],
         phase: Phase::Other,
-        fix: "it has a cell for every pair of distinct labels: check that you pass classes, and not scores or ids",
+        fix: "the matrix has a cell for every pair of distinct labels: check that you pass classes, and not scores or \
+              ids",
     },
     Call {
         names: &["sklearn.preprocessing._label:*"],
@@ -291,8 +295,8 @@ const CALLS: &[Call] = &[
     Call {
         names: &["sklearn.feature_extraction.text:*"],
         phase: Phase::Other,
-        fix: "it keeps every term until the end, whatever `max_features`: use `HashingVectorizer` on chunks, or a \
-              shorter `ngram_range`",
+        fix: "the vectorizer keeps every term until the end, even with `max_features`: use `HashingVectorizer` on \
+              chunks, or a shorter `ngram_range`",
     },
     Call {
         names: &["matplotlib:savefig"],
@@ -337,8 +341,8 @@ const CALLS: &[Call] = &[
     Call {
         names: &["validate", "validate_model", "validation", "evaluate", "evaluate_*", "evaluation", "eval", "eval_*"],
         phase: Phase::Evaluation,
-        fix: "validate in batches no larger than training's, under `torch.no_grad()`, and do any step over the whole \
-              set in pieces",
+        fix: "validate in batches no larger than training's, under `torch.no_grad()`, and split any operation on the \
+              whole validation set into pieces",
     },
     Call {
         names: &["save", "save_*"],

@@ -41,7 +41,8 @@ const HOLDERS: &[(&[Sign], &str)] = &[
     ),
     (
         &[Class("XMLPullParser"), Class("XMLParser"), Class("IterParseIterator")],
-        "the parser keeps every element under its root: `clear()` each one when done with it, and the root now and then",
+        "the parser keeps every element under its root: `clear()` each one when done with it, and the root now and \
+         then",
     ),
     (
         &[Package("openpyxl")],
@@ -58,12 +59,13 @@ const HOLDERS: &[(&[Sign], &str)] = &[
     ),
     (
         &[Field("multiprocessing", "_inqueue"), Field("multiprocessing", "_taskqueue")],
-        "the pool takes inputs faster than its workers do, and `imap` reads ahead without end: give it a slice of the \
-         inputs at a time, or pass a path or an index and load the data in the worker",
+        "the pool queues inputs faster than its workers process them, and `imap` reads ahead without limit: give it a \
+         slice of the inputs at a time, or pass a path or an index and load the data in the worker",
     ),
     (
         &[Class("MapResult"), Class("ApplyResult")],
-        "the pool keeps every result until the end: use `imap` and reduce each as it comes, or return less from each task",
+        "the pool keeps every result until the end: use `imap` and reduce each as it comes, or return less from each \
+         task",
     ),
     (
         &[Class("ProcessPoolExecutor"), Class("ThreadPoolExecutor"), Attribute("_pending_work_items")],
@@ -72,12 +74,13 @@ const HOLDERS: &[(&[Sign], &str)] = &[
     ),
     (
         &[Variable("concurrent", "<result_iterator>")],
-        "`map` submits all its inputs at once, and keeps each result until it is read: give it a slice of the inputs at \
-         a time, or return less from each task",
+        "`map` submits all its inputs at once, and keeps each result until it is read: give it a slice of the inputs \
+         at a time, or return less from each task",
     ),
     (
         &[Field("concurrent", "_result")],
-        "a future keeps its result for as long as it is kept: remove each from its collection once it is read",
+        "a future keeps its result for as long as you keep the future: remove each one from its collection once you \
+         have read it",
     ),
     (&[Class("_tee")], "`tee` keeps each item until every copy has read it: read them in step, or iterate twice"),
     (&[Class("Pickler")], "a pickler remembers all that it has written: call `clear_memo()` after each `dump`"),
@@ -91,7 +94,8 @@ const HOLDERS: &[(&[Sign], &str)] = &[
     ),
     (
         &[Attribute("_task_info"), Attribute("_data_queue")],
-        "lower the DataLoader's `prefetch_factor` or `num_workers`: it keeps their product in batches",
+        "lower the DataLoader's `prefetch_factor` or `num_workers`: it keeps up to `prefetch_factor` batches for each \
+         worker",
     ),
     (
         &[Attribute("_forward_hooks"), Attribute("_forward_pre_hooks"), Attribute("_backward_hooks")],

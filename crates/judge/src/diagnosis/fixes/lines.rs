@@ -1,11 +1,11 @@
 //! What to change when memory runs out in a call that leaves no Python frame, and so is known only by its line's text.
 
 const FIX_PAIRS: &str =
-    "this makes a value for every pair: go through the rows in chunks, and keep only what you need of each";
+    "this makes a value for every pair: go through the rows in chunks, and keep only what you need from each chunk";
 pub const FIX_COMPREHENSION: &str =
     "the comprehension keeps every item: make them on demand, with a generator or a data set, or in pieces";
-const FIX_ARITHMETIC: &str = "check the operands' shapes, since (N, 1) with (N,) broadcasts to (N, N); if they are right, \
-                              work in place or in chunks, since each operator makes a whole new array";
+const FIX_ARITHMETIC: &str = "check the operands' shapes, since (N, 1) with (N,) broadcasts to (N, N); if they are \
+    right, work in place or in chunks, since each operator makes a whole new array";
 /// These operators suggest arrays: lists and strings either lack them, or give a small result.
 const ARRAY_OPERATORS: [&str; 5] = [" - ", " / ", " == ", " < ", " > "];
 /// A product with a transpose compares every row with every other.
@@ -16,7 +16,8 @@ const TRANSPOSES: [&str; 4] = [".T", ".mT", ".t()", ".transpose("];
 const LINES: &[(&[&str], &str)] = &[
     (
         &["itertools.product(", "(product(", "combinations(", "permutations("],
-        "the combinations multiply: iterate over them one at a time or in chunks (`itertools.islice`), or draw a sample",
+        "the combinations multiply: iterate over them one at a time or in chunks (`itertools.islice`), or draw a \
+         sample",
     ),
     (
         &[".toarray(", ".todense(", ".to_dense("],
@@ -43,18 +44,18 @@ const LINES: &[(&[&str], &str)] = &[
     (&[".astype("], "this makes a copy: convert one chunk or batch at a time, or to a smaller dtype such as `float32`"),
     (
         &["np.array(", "np.asarray("],
-        "NumPy copies it all, with floats as `float64` and text padded to the longest string: pass `dtype=np.float32`, \
-         or `dtype=object` for text; or convert it in pieces",
+        "NumPy copies the whole input, with floats as `float64` and text padded to the longest string: pass \
+         `dtype=np.float32`, or `dtype=object` for text; or convert it in pieces",
     ),
     (&[".tolist(", ".to_pylist("], "Python's objects take several times an array's memory: convert a slice at a time"),
     (
         &["np.zeros(", "np.ones(", "np.full("],
-        "give it a smaller `dtype` than `float64`, keep it on disk in a `np.memmap`, or work on it in pieces",
+        "give the array a smaller `dtype` than `float64`, keep it on disk in a `np.memmap`, or work on it in pieces",
     ),
     (
         &["bincount(", "np.arange(", "torch.arange(", "randperm(", "permutation("],
-        "its length follows from a value, so look for one that is far too large: map ids to small ones first, with \
-         `np.unique(return_inverse=True)`, or draw only as many as you need",
+        "the result's length depends on an input value, so look for a value that is far too large: map ids to small \
+         ones first, with `np.unique(return_inverse=True)`, or draw only as many as you need",
     ),
     (
         &["np.diag(", "torch.diag(", "diag_embed(", "torch.eye("],
@@ -62,7 +63,8 @@ const LINES: &[(&[&str], &str)] = &[
     ),
     (
         &[".imap(", ".imap_unordered(", "executor.map(", "as_completed("],
-        "this keeps every worker's result: iterate over them and reduce each as it arrives, or return only what is needed",
+        "this keeps every worker's result: iterate over them and reduce each as it arrives, or return only what is \
+         needed",
     ),
     (&["fetchall("], "iterate over the cursor, or take `fetchmany(10_000)` at a time"),
     (&["gather(*"], "every task is made at once and keeps its result: feed a few workers from a bounded queue"),
@@ -72,7 +74,10 @@ const LINES: &[(&[&str], &str)] = &[
          attention, use `scaled_dot_product_attention`",
     ),
     (&["dumps("], "this builds the whole text in memory first: use `dump(value, file)`, straight to the file"),
-    (&["pickle.load("], "a pickle loads whole: store it in pieces, or store arrays as `.npy` and map them"),
+    (
+        &["pickle.load("],
+        "a pickle is loaded all at once: store the data in pieces, or store arrays as `.npy` and memory-map them",
+    ),
     (
         &[".read()", ".readlines(", ".read_text(", ".read_bytes("],
         "this reads the whole file: iterate over its lines, or read it in chunks with `read(size)`",

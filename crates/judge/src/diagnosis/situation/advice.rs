@@ -33,7 +33,8 @@ pub fn at_site(context: Context, pid: Option<u32>, site: Option<&Site>, mut diag
 fn for_model(context: Context, pid: Option<u32>) -> String {
     let command = &context.summary.command;
     let fetched = first_batch(context, pid).and_then(|it| u32::try_from(*it.shape.first()?).ok());
-    let others = "shorter or smaller inputs, in chunks if need be; without training, also under `torch.no_grad()`";
+    let others = "use shorter or smaller inputs, in chunks if necessary; if you are not training, also \
+        run it under `torch.no_grad()`";
     match flags::find(command, &flags::BATCH_SIZE, None)
         .and_then(|it| it.value.try_into().ok())
         .or(fetched)

@@ -20,7 +20,7 @@ impl DeviceOom<'_> {
     pub fn request(&self) -> String {
         let request = self.error.request_bytes.map_or("memory".to_owned(), |bytes| size(bytes as f64));
         let room = match (self.by_fraction, self.error.free_bytes) {
-            (true, _) => format!(" beyond its fraction of {}", size(self.limit)),
+            (true, _) => format!(", which would exceed its per-process fraction of {}", size(self.limit)),
             (false, Some(free)) => format!(" with {} free", size(free as f64)),
             (false, None) => String::new(),
         };
