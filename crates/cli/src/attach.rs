@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-It ends when the job does. Ctrl-C ends only the watching.
+memwarden exits when the job does. Ctrl-C stops memwarden, and leaves the job running.
 
 Examples:
   memwarden attach 4182
@@ -42,7 +42,7 @@ mod linux {
     use std::sync::mpsc;
     use std::time::Duration;
 
-    /// The job is not our child, so its end is looked for.
+    /// The job is not our child, so we poll for its end.
     const LOOK_EVERY: Duration = Duration::from_millis(250);
     const BLIND_SPOTS: &str = "attached from outside, so these can't be seen: memory before now, steps, \
         variable names, and the exit status; `memwarden run` sees them";
@@ -52,7 +52,7 @@ mod linux {
         // The open file stays with this process even if its number is used again.
         let stat = Process(pid).open("stat").filter(alive);
         let stat = stat.with_context(|| format!("no process {pid} is running, or it is hidden from this user"))?;
-        // A nohup's ignored hang-up must stay ignored, though blocking would keep it.
+        // Under `nohup`, SIGHUP must stay ignored. A blocked signal is queued even when it is ignored, so leave it out.
         let leaving: Vec<_> = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]
             .into_iter()
             .filter(|&signal| signal != libc::SIGHUP || !ignores(signal))
@@ -101,9 +101,9 @@ mod linux {
     fn blind_spots(pid: u32) -> Vec<&'static str> {
         let device = |root: &str| std::fs::metadata(format!("{root}/dev/shm")).map(|shm| shm.dev());
         let further = match (device(&format!("/proc/{pid}/root")), device("")) {
-            (Err(error), _) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                Some("this user may not look into the job, so its ranks and source lines can't be seen either")
-            }
+            (Err(error), _) if error.kind() == std::io::ErrorKind::PermissionDenied => Some(
+                "this user has no permission to inspect the job, so its ranks and source lines can't be seen either",
+            ),
             (Ok(theirs), Ok(ours)) if theirs != ours => {
                 Some("the job has a /dev/shm of its own, which is not the one shown; attach inside its container")
             }

@@ -8,7 +8,7 @@ use memwarden_sensors::{Devices, measure_host_copies};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-/// Its last line is a report, or else says what is missing. The working directory is kept off the import path.
+/// This script's last line is a report, or says what is missing. It keeps the working directory off the import path.
 const MEASURE: &str = "
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -75,7 +75,9 @@ fn on_device(options: &Options, largest: u64) -> anyhow::Result<Result<Report, S
     let text = String::from_utf8_lossy(&output.stdout);
     let answer = text.lines().last().unwrap_or_default();
     Ok(match answer.split_once(' ') {
-        Some(("missing", module)) => Err(format!("{name} lacks {module}; install it, or name another with --python")),
+        Some(("missing", module)) => {
+            Err(format!("{name} lacks {module}; install it, or name another Python with --python"))
+        }
         Some(("absent", version)) => Err(format!("PyTorch {version} in {name} finds no accelerator")),
         Some(("failed", reason)) => bail!("{reason}"),
         _ if !output.status.success() => bail!("{name} failed while measuring ({})", output.status),

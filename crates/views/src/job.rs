@@ -11,7 +11,7 @@ use memwarden_judge::job::{Job, Node, Role};
 use memwarden_judge::record::finding::{Alert, AlertKind};
 use memwarden_judge::{Outcome, Summary};
 
-/// A longer list of nodes or attempts is not read; the rest are counted.
+/// Only this many nodes or attempts are named, and the rest are counted.
 const MAX_NAMED: usize = 8;
 /// Enough for a launcher, its script and the first options.
 const MAX_COMMAND_CHARS: usize = 300;
@@ -73,7 +73,7 @@ pub fn role_name(role: Role) -> &'static str {
     match role {
         Role::First => "failed first",
         Role::LostPeer => "timed out or lost contact with a peer",
-        Role::Followed => "ended with no fault of its own on record",
+        Role::Followed => "ended with no error of its own recorded",
         Role::AlsoFailed => "also failed by itself",
     }
 }
@@ -118,7 +118,7 @@ pub fn advice(job: &Job) -> Option<Message> {
     let host = job.summary.pool(&PoolId::Host)?;
     let each = if job.nodes.len() > 1 { " a node" } else { "" };
     let basis = match peak.estimated {
-        true => format!("about {}, other programs' memory taken off", format_size(peak.bytes)),
+        true => format!("about {}, not counting other programs", format_size(peak.bytes)),
         false => format_size(peak.bytes),
     };
     let spare = host.limit_bytes.saturating_sub(host.peak_bytes);

@@ -3,14 +3,14 @@
 use memwarden_judge::common::size::parse_size;
 use std::path::PathBuf;
 
-/// The library's smallest file.
+/// The smallest file that the spill library creates.
 const MIN_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args, Clone)]
 #[group(skip)]
 #[command(next_help_heading = "Spill")]
 pub struct Options {
-    /// When the host or a GPU is full, put new memory on disk or in the host's, so that the job goes on
+    /// Keep the job running when memory is full: host memory overflows to disk, and GPU memory to the host
     #[arg(long, env = "MEMWARDEN_SPILL", value_parser = clap::builder::FalseyValueParser::new())]
     pub spill: bool,
     /// The directory to spill to [default: TMPDIR, /tmp, or another on a local disk]

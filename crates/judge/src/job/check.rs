@@ -47,7 +47,7 @@ pub fn spill(job: &Job) -> Option<Finding> {
     (!evidence.is_empty()).then_some(Finding { holds: true, evidence })
 }
 
-/// The highest of any node.
+/// A pool's highest peak on any node.
 pub fn peak(job: &Job, pool: &PoolId) -> Option<JobPeak> {
     let of = |run: &Run| match pool {
         PoolId::Host => run.timeline.job_peak(&run.summary),
@@ -98,7 +98,7 @@ pub fn against_baseline(job: &Job, baseline: &Job, tolerance: f64) -> Vec<Findin
         let change = 100.0 * (now.bytes as f64 / before.bytes.max(1) as f64 - 1.0);
         let (size, max_bytes) = (format_size(before.bytes), format_size(allowed));
         let evidence = format!(
-            "{pool} peaked at {}, {change:+.1}% on the baseline's {size}; up to {max_bytes} passes",
+            "{pool} peaked at {}, {change:+.1}% from the baseline's {size}; the check allows up to {max_bytes}",
             shown(now)
         );
         Some(Finding { holds: now.bytes <= allowed, evidence })

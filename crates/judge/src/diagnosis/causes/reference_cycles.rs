@@ -1,4 +1,4 @@
-//! Unreachable objects refer to each other, and the garbage collector does not come for them.
+//! Unreachable objects refer to each other, and the garbage collector does not run often enough to free them.
 
 use crate::common::pool::PoolId;
 use crate::common::size::format_count;
@@ -13,7 +13,8 @@ const KIND: CauseKind = CauseKind::named("reference_cycles");
 const MIN_SHARE: f64 = 0.25;
 /// Garbage that had once taken this share of the limit is blamed for a later rise that is no larger.
 const MIN_SHARE_OF_LIMIT: f64 = 0.5;
-/// Near the limit, a census has no room to look for garbage. One that once found this share of the limit stands in.
+/// Near the limit, a census has no room to look for garbage. An earlier census is used instead, if its garbage was this
+/// share of the limit.
 const MIN_EARLIER_SHARE_OF_LIMIT: f64 = 0.04;
 
 /// Imports leave a few of a library's objects as garbage.
@@ -31,12 +32,12 @@ impl Rule for ReferenceCycles {
     fn process_growth(&self, growth: &ProcessGrowth) -> Vec<Part> {
         let Some(latest) = &growth.later.garbage else { return Vec::new() };
         let between = growth.share_of(|census| Some(census.garbage.as_ref()?.bytes));
-        // Garbage is all growth, so one count of it can also be weighed against all that the process has gained.
+        // All garbage is new memory, so a single count can also be compared with the process's whole growth.
         let (most, in_all) = growth.most_garbage().unwrap_or((latest, 0.0));
         let garbage = if most.bytes > latest.bytes { most } else { latest };
         let share = between.filter(|_| !garbage.name.is_empty()).unwrap_or(0.0).max(in_all);
         let is_on = growth.later.collector_enabled;
-        let collector = if is_on { "the collector comes too seldom" } else { "automatic collection is off" };
+        let collector = if is_on { "the garbage collector runs too rarely" } else { "automatic collection is off" };
         let fix = format!("{FIX} {}", growth.cleanup_schedule());
         let (class, held) = (garbage.name.clone(), size(garbage.bytes as f64));
         let words = move |who: &str, rate: &str| {
@@ -54,19 +55,20 @@ impl Rule for ReferenceCycles {
         let (class, held, when) = (garbage.name.clone(), size(garbage.bytes as f64), rest.context.when(at));
         let words = move |who: &str, rate: &str| {
             format!(
-                "unreachable cycles of `{class}` objects in {who} held {held}{when}, and {rate} goes to no variable"
+                "unreachable cycles of `{class}` objects in {who} held {held}{when}; the process gains {rate} that no \
+                 variable holds"
             )
         };
         let part = Part::new(KIND, rest.fraction, format!("{FIX} {}", growth.cleanup_schedule()), words);
         (at < rest.context.window.since && garbage.bytes as f64 >= MIN_EARLIER_SHARE_OF_LIMIT * ceiling).then_some(part)
     }
 
-    /// Each collection withdraws the forecast, so the last climb may have none.
+    /// Each garbage collection withdraws the forecast, so the last rise may have had no forecast.
     fn sudden_rise(&self, rise: &SuddenRise) -> Option<Diagnosis> {
         let (at, garbage) = last_garbage(rise.context, rise.culprit()?)?;
         let (held, who, when) = (garbage.bytes as f64, rise.who(), rise.context.when(at));
         let summary = format!(
-            "unreachable cycles of `{}` objects in {who} held {}{when}, and it climbed again to the limit",
+            "unreachable cycles of `{}` objects in {who} held {}{when}, and memory later rose to the limit",
             garbage.name,
             size(held)
         );
@@ -87,7 +89,8 @@ fn of_native_objects(rest: &Remainder) -> Option<Part> {
     );
     let words = move |who: &str, rate: &str| {
         format!(
-            "{objects} objects of `{library}` wait in unreachable cycles, and may own what no variable shows: {who} gains {rate}"
+            "{objects} objects of `{library}` wait in unreachable cycles, and may own memory that no variable shows: \
+             {who} gains {rate}"
         )
     };
     Some(Part::new(KIND, rest.fraction, fix, words))

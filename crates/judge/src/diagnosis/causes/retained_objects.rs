@@ -12,23 +12,24 @@ use crate::record::finding::CauseKind;
 
 const KIND: CauseKind = RETAINED_OBJECTS;
 
-/// Views are the cause when this share of what they keep alive is not in them.
+/// Views are the cause when this share of the memory that they keep alive lies outside the views themselves.
 const MIN_UNVIEWED_SHARE: f64 = 0.5;
-/// A sample of views that share their storage overstates it, and then gains more than this share of the growth.
+/// Sampling overstates views that share their storage. A gain above this multiple of the growth is a sign of that.
 const MAX_VIEWS_GAIN: f64 = 1.6;
-/// Views are Arrow's when its pool gained this share of what they did.
+/// The views are taken for Arrow tables when Arrow's pool gained this share of their gain.
 const MIN_ARROW_SHARE: f64 = 0.5;
-/// glibc is slow to reuse the aligned block of a dropped tensor, so tensors that come and go get this share of the room.
+/// glibc is slow to reuse a freed tensor's aligned block, so advice lets tensors use only this share of the free
+/// memory.
 const TENSORS_SHARE_OF_ROOM: f64 = 0.5;
 
-/// A variable's copies are the cause from this many calls of its function.
+/// A local variable's copies are the cause when at least this many calls of its function are running.
 const MIN_FRAMES: u64 = 16;
 
 const FIX_THREADS: &str = "end each thread when its work is done, or hand the work to one `ThreadPoolExecutor`";
-const FIX_RECURSION: &str =
-    "each call keeps its variables until it returns: make the recursion a loop, or `del` this before the next call";
+const FIX_RECURSION: &str = "each call keeps its variables until it returns: make the recursion a loop, or `del` \
+    this variable before the next call";
 const FIX_EXCEPTIONS: &str =
-    "an exception keeps every variable of the frames that it passed through: keep `repr(error)` in its place";
+    "an exception keeps every variable of the frames that it passed through: keep `repr(error)` instead";
 const FIX_WORKERS_CACHE: &str = "each DataLoader worker fills a copy of its own: turn this cache off, or fill it in \
                                  arrays before the workers start, so that they share it";
 
@@ -56,7 +57,7 @@ impl Rule for RetainedObjects {
     }
 }
 
-/// A variable of a function that ever more threads, or ever deeper calls, are in.
+/// Explains a local variable whose function is running in more and more threads, or in deeper and deeper recursion.
 fn in_frames(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     let frames = holder.lineage.first()?.other_frames + 1;
     let in_threads = growth.later.threads > growth.earlier.threads && growth.later.threads >= MIN_FRAMES;
@@ -65,7 +66,7 @@ fn in_frames(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     (frames >= MIN_FRAMES).then_some(Part { line_with: if in_threads { &["Thread("] } else { &[] }, ..part })
 }
 
-/// An array that was allocated whole and is being written, or a deque that has a `maxlen`.
+/// Explains a holder with a fixed capacity: a preallocated array that is being written, or a deque with a `maxlen`.
 fn bounded(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     if holder.is_filled {
         let fix = "give it a smaller capacity, or keep it on disk, in a `numpy.memmap`";
@@ -87,7 +88,7 @@ fn bounded(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
     let (contents, fix) = match node.items {
         0 => (
             format!(
-                "an array of {} that takes memory as it is written and {} when full, ",
+                "an array of {} that takes memory as it is written ({} when full), ",
                 count(node.capacity, "row"),
                 size(full)
             ),
@@ -107,7 +108,7 @@ fn bounded(growth: &ProcessGrowth, holder: &Holder) -> Option<Part> {
 fn unbounded(growth: &ProcessGrowth, holder: &Holder) -> Part {
     let node = holder.node;
     let contents = match node {
-        // A cache's items are its own records, and not its entries.
+        // The items of an `lru_cache` are its internal records, so their count is not the number of cached results.
         _ if node.class.contains("lru_cache") => String::new(),
         _ if node.tensors > 1 => format!("{}, ", count(node.tensors, "tensor")),
         _ if node.items > 1 => format!("{}, ", count(node.items, "item")),
@@ -123,7 +124,7 @@ fn unbounded(growth: &ProcessGrowth, holder: &Holder) -> Part {
         call_at(Some(&site)).filter(|_| is_own && holder.lineage[0].in_library).map(|call| call.fix.to_owned())
     };
     let fix = fix.or_else(|| owner(&holder.lineage).map(|it| of_call(it).unwrap_or_else(|| for_library(it))));
-    // Users hang their own attributes on libraries' objects too.
+    // Users also set their own attributes on a library's objects, so the library's advice is only a fallback.
     let parent = holder.lineage.iter().rev().nth(1).filter(|it| !it.package.is_empty() && fix.is_none());
     let library_fix = parent.map(|it| for_library(&it.package));
     Part {
@@ -144,7 +145,7 @@ fn fix_for_views(growth: &ProcessGrowth, &Holder { node, gained, .. }: &Holder) 
     let in_arrow =
         growth.share_of(|census| census.arrow).is_some_and(|it| it * growth.gained >= MIN_ARROW_SHARE * gained);
     let (kind, copy) = match node.tensors {
-        0 if in_arrow => ("Arrow tables", "`.take()` the rows of each in place of slicing"),
+        0 if in_arrow => ("Arrow tables", "`.take()` the rows instead of slicing them"),
         0 => ("arrays", "`.copy()` each"),
         // Small clones among large temporaries can pin as much of the heap as the views did.
         _ => (
@@ -153,11 +154,11 @@ fn fix_for_views(growth: &ProcessGrowth, &Holder { node, gained, .. }: &Holder) 
         ),
     };
     let shown = size(node.bytes.saturating_sub(node.unviewed_bytes) as f64);
-    let fix = format!("these are views, which keep larger {kind} alive: {copy}, and they take about {shown}");
+    let fix = format!("these are views, which keep larger {kind} alive: {copy}; the copies would take about {shown}");
     (node.unviewed_bytes as f64 > MIN_UNVIEWED_SHARE * node.bytes as f64).then_some(fix)
 }
 
-/// How many items fit. A trial's limit is not the one that the job will have.
+/// How many items would fit. It is `None` under `--diagnose`, because the real job will have a different limit.
 fn fitting(growth: &ProcessGrowth, holder: &Holder) -> Option<u64> {
     let node = holder.node;
     let room = growth.room_for(holder).filter(|_| !growth.context.job_only && node.items > 1 && node.bytes > 0)?;
@@ -170,11 +171,12 @@ fn usable(room: f64, node: &Node) -> f64 {
 
 fn fix_for_library(holder: &Holder, library: &str, fitting: Option<u64>) -> String {
     let fitting = fitting.map(|it| format!(" (about {} fit)", count(it, "item"))).unwrap_or_default();
-    let setting = format!("look for its setting that keeps fewer or writes them to disk{fitting}");
+    let setting = format!("look for a setting that keeps fewer or writes them to disk{fitting}");
     match releaser(&holder.lineage, library) {
         Some(Node { class, release, .. }) => {
             format!(
-                "{library} keeps these for itself, in a `{class}`: try its `{release}()` when done with them, or {setting}"
+                "{library} keeps these for itself, in a `{class}`: try its `{release}()` when done with them, or \
+                 {setting}"
             )
         }
         None => format!("{library} keeps these for itself: {setting}, or give it less work in each call"),
