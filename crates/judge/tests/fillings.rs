@@ -95,14 +95,16 @@ fn a_job_that_passed_a_declared_limit_is_still_too_large() {
 }
 
 #[test]
-fn under_spill_a_job_that_passed_a_declared_limit_keeps_its_forecast() {
-    let keeps_forecast = |bytes: u64| {
+fn a_job_that_passed_a_declared_limit_keeps_its_forecast_with_or_without_spill() {
+    let keeps_forecast = |bytes: u64, spills: u64| {
         let mut bench = trial(bytes);
-        let limit = Limit { bytes, source: "test".into(), spills_from: bytes / 10 * 9, ..Limit::default() };
+        let limit = Limit { bytes, source: "test".into(), spills_from: spills * bytes / 10 * 9, ..Limit::default() };
         bench.publish(0.0, Fact::Limit(limit));
         let bench = fill(bench, None, in_one_statement);
         assert!(bench.has_forecast());
         exit(bench, 0).has_forecast()
     };
-    assert_eq!([keeps_forecast(FILLED), keeps_forecast(BASE + FILLED + 50 * MIB)], [true, false]);
+    for spills in [0, 1] {
+        assert_eq!([FILLED, BASE + FILLED + 50 * MIB].map(|limit| keeps_forecast(limit, spills)), [true, false]);
+    }
 }

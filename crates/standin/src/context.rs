@@ -6,6 +6,7 @@ use crate::machine::{self, MACHINE};
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_int};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = 2;
@@ -15,8 +16,10 @@ const INVALID_DEVICE: Status = 101;
 pub const NOT_SUPPORTED: Status = 801;
 pub const DRIVER_VERSION: c_int = 13020;
 
-/// The process that started CUDA, and the cards that it saw then.
-static STARTED: OnceLock<(u32, Vec<usize>)> = OnceLock::new();
+/// The cards that this process saw when it started CUDA.
+static STARTED: OnceLock<Vec<usize>> = OnceLock::new();
+/// Each operation asks several times, so asking the kernel for the pid would slow a rehearsal.
+static IS_FORK: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static DEVICE: Cell<c_int> = const { Cell::new(0) };
@@ -32,10 +35,17 @@ pub fn fail(status: Status) -> Status {
 
 /// As with real CUDA, a fork of a process that has started CUDA can't use it.
 fn cards() -> Result<&'static [usize], Status> {
-    match STARTED.get_or_init(|| (std::process::id(), machine::visible())) {
-        (pid, _) if *pid != std::process::id() => Err(fail(NOT_INITIALIZED)),
-        (_, cards) if cards.is_empty() => Err(fail(NO_DEVICE)),
-        (_, cards) => Ok(cards),
+    extern "C" fn note_fork() {
+        IS_FORK.store(true, Relaxed);
+    }
+    let start = || {
+        crate::system::pthread_atfork(None, None, Some(note_fork));
+        machine::visible()
+    };
+    match STARTED.get_or_init(start) {
+        _ if IS_FORK.load(Relaxed) => Err(fail(NOT_INITIALIZED)),
+        cards if cards.is_empty() => Err(fail(NO_DEVICE)),
+        cards => Ok(cards),
     }
 }
 

@@ -44,7 +44,7 @@ pub fn give(options: &Options) -> anyhow::Result<ExitCode> {
         rehearser.plan.keeps_lifetimes = false;
         let helps = helps(&mut rehearser, &outcome)?;
         outcome.answer.help.extend(helps);
-        advice::rank(&mut outcome.answer);
+        advice::finish(&outcome.rehearsal, &mut outcome.answer, &outcome.command, rehearser.target.gpu.as_ref());
     }
     recorder.map(|recorder| keep::recording(recorder, &outcome)).transpose()?;
     let written = options.html.as_deref().map(|path| keep::page(path, &outcome)).transpose();
@@ -132,6 +132,5 @@ fn helps(rehearser: &mut Rehearser, failed: &Outcome) -> anyhow::Result<Vec<Help
             }
         }
     }
-    helps.extend(advice::estimates(&failed.rehearsal, &failed.answer, &failed.command, gpu.as_ref()));
     Ok(helps)
 }

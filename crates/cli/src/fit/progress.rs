@@ -1,7 +1,7 @@
 //! Telling someone at a terminal how far a rehearsal has got.
 
 use memwarden_fit::{Rehearsal, Target};
-use memwarden_judge::common::size::format_size;
+use memwarden_judge::common::size::{format_size, format_span};
 use memwarden_views::alert_printer::PREFIX;
 use memwarden_views::message::Message;
 use memwarden_watch::site_of;
@@ -27,13 +27,17 @@ impl Progress {
         self.next.is_some_and(|next| Instant::now() >= next)
     }
 
-    pub fn show(&mut self, rehearsal: &Rehearsal, target: &Target) {
+    pub fn show(&mut self, rehearsal: &Rehearsal, target: &Target, timeout: Duration) {
         self.next = Some(Instant::now() + INTERVAL);
         let fullest = rehearsal.cards.values().map(|it| it.bytes).max();
         let fullest = fullest.map(|it| format!("; a device holds {}", format_size(it)));
         let over =
             if rehearsal.is_over(target) { "; it is over the limit, and Ctrl-C gives the need so far" } else { "" };
         let text = format!("still rehearsing{}{}{over}", rehearsal.whereabouts(site_of), fullest.unwrap_or_default());
-        let _ = write!(std::io::stderr(), "{CLEAR_LINE}{}", Message::new(text).render(PREFIX));
+        let mut message = Message::new(text);
+        let needed = rehearsal.seconds_until_quiet().filter(|it| *it > timeout.as_secs_f64() && over.is_empty());
+        let note = |it| format!("at this pace it may take {}, which is longer than --timeout allows", format_span(it));
+        message.details.extend(needed.map(|it| ("note", note(it))));
+        let _ = write!(std::io::stderr(), "{CLEAR_LINE}{}", message.render(PREFIX));
     }
 }

@@ -270,9 +270,10 @@ impl Rehearser {
                 line.clear();
             }
             rehearsal.observe_host(used, used + job.unseen_peak, &processes);
+            rehearsal.note_time(started.elapsed().as_secs_f64());
             if progress.is_due() {
                 rehearsal.cards = self.card_peaks(directory);
-                progress.show(&rehearsal, &self.target);
+                progress.show(&rehearsal, &self.target, self.timeout);
             }
 
             let reserve = ((RESERVE_SHARE * machine.limit_bytes as f64) as u64).clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);

@@ -54,7 +54,8 @@ impl Adviser<'_> {
         let training = &self.rehearsal.training;
         let has_steps = !training.optimizer.is_empty() || self.bytes(&[Use::Gradients]) > 0;
         let is_training = self.phase.is_training() && has_steps && input.is_none_or(|it| it.has_gradients);
-        let configured = self.configured.filter(|it| it.value >= parts).map(|it| it.with(it.value / parts));
+        let configured =
+            self.rehearsal.configured.as_ref().filter(|it| it.value >= parts).map(|it| it.with(it.value / parts));
         let (change, changes_results) = match (input, configured) {
             (_, Some(smaller)) if !is_training => (smaller, false),
             // A batch can't be split into more parts than it has samples.
@@ -106,20 +107,27 @@ pub fn headroom(rehearsal: &Rehearsal, answer: &Answer, command: &[String], gpu:
         .filter(|it| *it != Headroom::default())
 }
 
-/// Advice that would make the job fit comes before advice that would only help.
-pub fn rank(answer: &mut Answer) {
-    let limit = answer.tightest().and_then(|it| it.limit_bytes).unwrap_or(u64::MAX);
-    let takes_all = answer.help.iter().any(|it| it.removes_waste && it.need_bytes <= Some(limit));
-    let is_gpu = |it: &Help| it.change.starts_with("--gpu ");
-    answer.help.sort_by_key(|it| (is_gpu(it), it.removes_waste && !takes_all));
+/// Puts advice that would make the job fit before advice that would only help, and a larger GPU last of all.
+pub fn finish(rehearsal: &Rehearsal, answer: &mut Answer, command: &[String], gpu: Option<&Gpu>) {
+    let Some(adviser) = adviser(rehearsal, answer, command) else { return };
+    let (need, is_explained) = (adviser.need, adviser.is_explained);
+    let larger = smallest_gpu(need, gpu).filter(|_| need.name.is_device() && !need.at_least);
+    let larger = larger.filter(|_| !adviser.leaks() && !is_explained).map(|it| Help {
+        change: format!("--gpu {} ({})", it.id, format_size(it.bytes)),
+        need_bytes: Some(need.need_bytes),
+        ..Help::default()
+    });
+    let estimated = estimates(&adviser, answer.request_bytes);
+    answer.help.extend(estimated);
+    answer.help.sort_by_key(|it| it.removes_waste && !is_explained);
+    answer.help.extend(larger);
 }
 
-pub fn estimates(rehearsal: &Rehearsal, answer: &Answer, command: &[String], gpu: Option<&Gpu>) -> Vec<Help> {
-    let Some(adviser) = adviser(rehearsal, answer, command) else { return Vec::new() };
+fn estimates(adviser: &Adviser, request_bytes: Option<u64>) -> Vec<Help> {
     let (need, words) = (adviser.need, |change: String| Help { change, ..Help::default() });
     let mut all = Vec::new();
     if adviser.leaks() && !adviser.is_explained {
-        all.push(words(match (adviser.phase, rehearsal.growing_phase(&need.name)) {
+        all.push(words(match (adviser.phase, adviser.rehearsal.growing_phase(&need.name)) {
             (_, Some(Phase::Evaluation)) if adviser.is_transformers() => {
                 "keep less from each batch, with `preprocess_logits_for_metrics`".to_owned()
             }
@@ -128,17 +136,11 @@ pub fn estimates(rehearsal: &Rehearsal, answer: &Answer, command: &[String], gpu
         }));
     }
     if need.name == PoolId::Host {
-        all.extend(answer.request_bytes.map(|bytes| words(format!("ask for --mem={}", format_request(bytes)))));
+        all.extend(request_bytes.map(|bytes| words(format!("ask for --mem={}", format_request(bytes)))));
     } else if !adviser.leaks() && !adviser.is_explained {
         all.extend(adviser.by_hand());
         all.extend(adviser.checkpointing_by_hand());
         all.extend(adviser.sharding());
-        let larger = smallest_gpu(need, gpu).filter(|_| !need.at_least);
-        let help = |it: &Gpu| Help {
-            need_bytes: Some(need.need_bytes),
-            ..words(format!("--gpu {} ({})", it.id, format_size(it.bytes)))
-        };
-        all.extend(larger.map(help));
     }
     all
 }

@@ -5,9 +5,8 @@ mod engines;
 mod estimates;
 
 pub use change::{Change, Setting, Value};
-pub use estimates::{estimates, headroom, rank};
+pub use estimates::{finish, headroom};
 
-use super::configuration::Configured;
 use super::finding::{Framework, Phase};
 use super::gpus::Gpu;
 use super::projection::CHECKPOINTED_SHARE;
@@ -29,8 +28,6 @@ struct Adviser<'a> {
     phase: Phase,
     /// Removing its waste would make the job fit.
     is_explained: bool,
-    /// The batch size in a configuration file that the command names.
-    configured: Option<&'a Configured>,
 }
 
 impl Adviser<'_> {
@@ -143,7 +140,7 @@ impl Adviser<'_> {
             self.number(setting, flag(Some(old)).filter(|_| !self.is_transformers()), new, words, estimate);
         // The agent makes the change, and the user is told where to.
         if let Some((configured, (Some(_), words))) =
-            self.configured.filter(|it| it.value == old).zip(change.settings.get_mut(&setting))
+            self.rehearsal.configured.as_ref().filter(|it| it.value == old).zip(change.settings.get_mut(&setting))
         {
             *words = configured.with(new);
         }
@@ -217,7 +214,7 @@ fn adviser<'a>(rehearsal: &'a Rehearsal, answer: &'a Answer, command: &'a [Strin
         phase
     };
     let is_explained = answer.help.iter().any(|it| it.removes_waste && it.need_bytes <= need.limit_bytes);
-    Some(Adviser { rehearsal, need, command, limit, phase, is_explained, configured: rehearsal.configured.as_ref() })
+    Some(Adviser { rehearsal, need, command, limit, phase, is_explained })
 }
 
 /// Each would help, though perhaps not enough by itself.

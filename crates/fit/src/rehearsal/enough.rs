@@ -63,9 +63,24 @@ impl Rehearsal {
         quiet >= QUIET_STEPS && !awaits_epoch && !rising.any(is_followed)
     }
 
+    /// Only `seconds_until_quiet` depends on this.
+    pub fn note_time(&mut self, seconds: f64) {
+        if self.position.step > self.pace.last().map_or(0, |it| it.1) {
+            self.pace.push((seconds, self.position.step));
+        }
+    }
+
+    /// How long the whole rehearsal would take at its recent pace, if it ran until its loop may be left.
+    pub fn seconds_until_quiet(&self) -> Option<f64> {
+        let (&(now, step), &(then, earlier)) = self.pace.last().zip(self.pace.get(self.pace.len() / 2))?;
+        let left = (self.last_new + QUIET_STEPS).checked_sub(step).filter(|_| self.steps.skipped == 0)?;
+        (step > earlier).then(|| now + (now - then) * left as f64 / (step - earlier) as f64)
+    }
+
     /// Answers a process that waits to hear whether to go on.
     pub fn reply(&mut self, pid: u32, progress: &Progress, target: &Target) -> Reply {
         let step = progress.steps + progress.skipped;
+        self.last_new = self.last_new.max(progress.last_new);
         let is_last = self.plan.last_step.is_some_and(|last| progress.steps >= last);
         let is_enough = is_last
             || if progress.can_skip {
@@ -156,6 +171,18 @@ mod tests {
     #[test]
     fn a_job_over_its_limit_is_left_sooner() {
         assert_eq!(last_step(2, 0, |_| 20 << 30), 1250);
+    }
+
+    #[test]
+    fn the_time_until_a_loop_may_be_left_follows_from_its_recent_pace() {
+        let mut rehearsal = Rehearsal::default();
+        assert_eq!(rehearsal.seconds_until_quiet(), None);
+        rehearsal.reply(1, &progress(500, 400, |_| MIB), &target());
+        for (seconds, step) in [(30.0, 1), (90.0, 2), (100.0, 300), (110.0, 400), (115.0, 400)] {
+            rehearsal.position.step = step;
+            rehearsal.note_time(seconds);
+        }
+        assert_eq!(rehearsal.seconds_until_quiet(), Some(1110.0));
     }
 
     #[test]

@@ -83,6 +83,9 @@ pub struct Rehearsal {
     is_served: bool,
     pub failure: Option<Failure>,
     pub position: Position,
+    /// The times, in seconds, at which the job was seen at a new step, with those steps.
+    pace: Vec<(f64, u64)>,
+    last_new: u64,
     needed_ranks: Option<Vec<u32>>,
     has_replayed: bool,
     lacks_kernels: bool,

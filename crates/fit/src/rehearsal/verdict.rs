@@ -104,11 +104,16 @@ impl Rehearsal {
                 )
             }
             (Ending::Failed(how), None) => format!("the job {how}; see its output above"),
-            (Ending::TimedOut(seconds), _) => format!(
-                "the job had not ended after {}{}; allow longer with --timeout",
-                format_span(*seconds),
-                self.whereabouts(site_of)
-            ),
+            (Ending::TimedOut(seconds), _) => {
+                let needed = self.seconds_until_quiet().filter(|it| it > seconds);
+                let needed = needed.map(|it| format!(" (at this pace it may take {})", format_span(it)));
+                format!(
+                    "the job had not ended after {}{}; allow longer with --timeout{}",
+                    format_span(*seconds),
+                    self.whereabouts(site_of),
+                    needed.unwrap_or_default()
+                )
+            }
             (Ending::Interrupted, _) => format!("the rehearsal was interrupted{}", self.whereabouts(site_of)),
             (Ending::OutOfMemory, _) => {
                 "this machine has too little memory to rehearse it further; use a larger one, or less data".to_owned()

@@ -172,7 +172,7 @@ impl Alerts {
 
     fn withdraw_forecasts(&mut self, reason: Reason) -> Vec<Fact> {
         // A job may pass a limit that nothing enforces, and then the forecast was right.
-        let has_passed = |pool: &Pool| pool.highest > pool.end;
+        let has_passed = |pool: &Pool| pool.highest > pool.end.max(pool.limit.ceiling());
         let pools = self.pools.iter_mut().filter(|it| reason != Reason::FinishesFirst || !has_passed(it.1));
         let standing = pools.filter_map(|(name, pool)| pool.withdraw(reason).then_some(name));
         standing.map(|name| withdrawal(AlertKind::Forecast, name, reason)).collect()
@@ -217,9 +217,10 @@ impl Alerts {
         };
         let mut findings = Vec::new();
         pool.forecaster.history.push(t, sample.floor, sample.peak);
+        pool.highest = pool.highest.max(sample.peak);
         if pool.limit.spills_from > 0 {
             pool.beyond.history.push(t, sample.floor, sample.peak);
-            (pool.highest, pool.end) = (pool.highest.max(sample.peak), spill::end_bytes(&pool.limit, sample));
+            pool.end = spill::end_bytes(&pool.limit, sample);
         }
         let start_up = StartUp { ended_at: self.start_up.ended_at.max(pool.comparable_since), ..self.start_up };
         match (!self.closed).then(|| pool.forecast(start_up, &self.pace)).flatten() {

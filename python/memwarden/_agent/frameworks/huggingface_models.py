@@ -34,7 +34,7 @@ def _rehearse_generation(module: ModuleType) -> None:
         if not findings.has_gpu or any(kwargs.get(it) for it in ("streamer", "stopping_criteria", "logits_processor")):
             return generate(model, *args, **kwargs)
         if model not in replayers:
-            replayers[model] = replay.Replayer("generate", is_outer=True)
+            replayers[model] = replay.Replayer("generate", is_generation=True)
         with sys.modules["torch"].no_grad():
             return replayers[model].call(model, lambda: generate(model, *args, **kwargs), args, kwargs)
 

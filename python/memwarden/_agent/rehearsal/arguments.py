@@ -30,6 +30,9 @@ class Arguments:
         self.tensors: list[Any] = []
         # The lists, dicts and objects that the call could change.
         self.containers: list[Any] = []
+        self.arrays: list[Any] = []
+        # Some argument shows nothing of its size or contents, as an iterator or a data frame's blocks do.
+        self.is_opaque = False
         self.elements = 0
         self._seen: set[int] = set()
         for value in (*args, *kwargs.values()):
@@ -74,10 +77,14 @@ class Arguments:
         elif kind.__name__ == "ndarray":
             parts.append((kind, value.dtype.str, value.ndim))
             self.numbers += value.shape
+            self.arrays.append(value)
+        elif kind is range or (kind.__module__ == "numpy" and getattr(value, "shape", None) == ()):
+            parts.append(value)
         elif isinstance(value, (type, Enum, torch.nn.Module)):
             parts.append(id(value))
         elif (callable(value) and hasattr(value, "__name__")) or not hasattr(value, "__dict__"):
             parts.append(kind)
+            self.is_opaque = True
         else:
             parts.append((kind, *vars(value)))
             self.containers.append(value)
@@ -96,12 +103,19 @@ class Arguments:
                 digests.append(_hash(values.on_host(tensor)))
             else:
                 digests.append((tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version))
-        return tuple(digests)
+        return (*digests, *(hash(it.tobytes()) for it in self.arrays if of_numbers or it.dtype.kind != "f"))
 
     def host_indices(self) -> tuple[int, ...]:
         """On a GPU, indices on the host are lengths and the like, which a call reads unnoticed."""
         on_host = (it for it in self.tensors if not it.is_cuda and it.dtype in values.INDEX_TYPES and it.dim() == 1)
         return tuple(map(_hash, on_host)) if findings.has_gpu else ()
+
+    def host_arguments(self) -> tuple[int, ...]:
+        """A method may prepare its inputs on the host, where any integer may set a size unnoticed."""
+        if self.is_opaque:
+            raise NotReplayable("it is given an object whose size can't be seen")
+        tensors = (it for it in self.tensors if not it.is_cuda and it.dtype in values.INDEX_TYPES)
+        return (*map(_hash, tensors), *(hash(it.tobytes()) for it in self.arrays if it.dtype.kind != "f"))
 
     def let_go(self) -> Callable[[], list[Any]]:
         """A call may free what a cache held, and must be able to. Gives a way to get the tensors that still live."""

@@ -24,14 +24,14 @@ class Pass:
     accumulates = True
 
 
-def count_nodes(outputs: list[Any], inputs: list[Any]) -> int:
-    seen = {it.grad_fn for it in inputs if it is not None} | {None}
-    known, queue = len(seen), [it.grad_fn for it in outputs]
-    while queue and len(seen) < MAX_NODES:
-        if (node := queue.pop()) not in seen:
-            seen.add(node)
+def nodes_between(outputs: list[Any], inputs: list[Any]) -> set[Any]:
+    known = {it.grad_fn for it in inputs if it is not None} | {None}
+    found, queue = set(), [it.grad_fn for it in outputs]
+    while queue and len(found) < MAX_NODES:
+        if (node := queue.pop()) not in found and node not in known:
+            found.add(node)
             queue += [it for it, _ in node.next_functions]
-    return len(seen) - known
+    return found
 
 
 class Gradients:

@@ -234,5 +234,6 @@ def _next_batch(fetch: Any, iterator: Any) -> Any:
         this.end()
         raise
     this.count, source.served = this.count + 1, source.served + 1
+    Steps.batches += 1
     progress.tell_position()
     return batch

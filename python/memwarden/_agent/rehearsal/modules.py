@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from functools import cache
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from ..core.patching import around
-from . import bill, compilers, findings, gradients, labels, optimizers, progress, replay
+from . import bill, compilers, findings, gradients, labels, methods, optimizers, progress, ranks, replay
 from .native import CALL, MODULE, PHASE, SERIAL, shared
 
 # These put hooks on gradients that expect every backward pass to be real, unless the whole model is replayed.
@@ -87,7 +88,11 @@ def _call(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if gradients.Pass.depth:
         Now.has_recomputed = True
     elif not Now.depth:
-        _begin_outermost(module, (*args, *kwargs.values()))
+        _begin_outermost(module.training, (*args, *kwargs.values()))
+        if findings.has_gpu and progress.is_early(Now.calls):
+            bill.name_blocks("parameters", [*module.parameters(), *module.buffers()])
+        if findings.has_gpu and findings.plan["replays"]:
+            methods.wrap_callers(sys._getframe(), _begin_method)
     Now.depth += 1
     try:
         result = _run_or_replay(call, module, args, kwargs)
@@ -99,14 +104,21 @@ def _call(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _begin_outermost(module: Any, given: tuple[Any, ...]) -> None:
+def _begin_method(model: Any, given: tuple[Any, ...]) -> bool:
+    """Says whether this call of a model's method may be replayed. One among several ranks may hold a collective."""
+    is_inner = Now.depth or gradients.Pass.depth or Now.is_loading or torch.utils.data.get_worker_info() is not None
+    if is_inner or threading.get_ident() != Now.thread or ranks.world_size() > 1 or Now.has_engine:
+        return False
+    _begin_outermost(model.training, given)
+    return True
+
+
+def _begin_outermost(is_training: bool, given: tuple[Any, ...]) -> None:
     Now.calls = shared[CALL] = Now.calls + 1
     bill.note_input(given)
     Now.thread = threading.get_ident()
     if labels.Now.stage is None:
-        shared[PHASE] = labels.FORWARD if torch.is_grad_enabled() or module.training else labels.EVALUATION
-    if findings.has_gpu and progress.is_early(Now.calls):
-        bill.name_blocks("parameters", [*module.parameters(), *module.buffers()])
+        shared[PHASE] = labels.FORWARD if torch.is_grad_enabled() or is_training else labels.EVALUATION
     progress.tell_position()
 
 

@@ -28,6 +28,8 @@ class Steps:
     # Steps that a trainer's counter was moved over.
     skipped = 0
     last_new = 0
+    # Batches that any DataLoader has given.
+    batches = 0
     # The step at which the judge is asked next.
     next_look = 1
     series = Series("forward")

@@ -59,6 +59,10 @@ def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, torch.is_autocast_enabled("cpu")
 
 
+def _loop_counts() -> tuple[int, int, int]:
+    return progress.Steps.count, gradients.Pass.count, progress.Steps.batches
+
+
 def _is_plain_execution() -> bool:
     """Tracers and transforms must see every operation."""
     native_torch: Any = torch._C
@@ -72,11 +76,14 @@ def _is_plain_execution() -> bool:
 
 
 class Replayer:
-    """For one module, or one function. With `is_outer`, calls within a real run may be replayed themselves."""
+    """For one module's `forward`, or for another `method` of it. Calls within a method are replayed themselves."""
 
-    def __init__(self, name: str, *, is_outer: bool = False, is_sharded: bool = False) -> None:
-        self.name, self.is_outer, self.is_sharded = name, is_outer, is_sharded
-        self.state = state.State("forward", "__call__")
+    def __init__(
+        self, name: str, *, method: str | None = None, is_generation: bool = False, is_sharded: bool = False
+    ) -> None:
+        self.name, self.is_sharded, self.is_generation = name, is_sharded, is_generation
+        self.is_method, self.is_outer = method is not None, method is not None or is_generation
+        self.state = state.State("forward", "__call__", method or "forward")
         self.kinds: dict[Any, Kind] = {}
         self.misses, self.rest, self.next_rest = 0, 0, FIRST_REST
         # By the structure of its arguments, how it reads their values: 1 only to branch, and 2 for numbers.
@@ -96,10 +103,12 @@ class Replayer:
         try:
             given = Arguments(args, kwargs)
             reads = self.reads.get(given.structure)
-            digest = given.host_indices(), reads and given.digest(reads > 1)
+            on_host = given.host_arguments() if self.is_method else given.host_indices()
+            digest = on_host, reads and given.digest(reads > 1)
             key = given.key, _modes(), self.state.read(owner), digest
             kind = self.kinds.get(key)
             chosen = kind.choose(given.size) if kind is not None and kind.samples else None
+            places = [(self.state.table(table), name) for table, name in chosen[0].stored] if chosen else []
         except Exception as reason:
             # Whatever can't be examined can still be run.
             self._miss(repr(reason), MAX_MISSES)
@@ -110,8 +119,13 @@ class Replayer:
         if kind is None or chosen is None:
             return self._record(owner, run, given, key)
         self.misses, self.next_rest = 0, FIRST_REST
+        # A method that makes this call depends on the same values.
+        values.Reads.branches, values.Reads.numbers = (
+            values.Reads.branches + (reads == 1),
+            values.Reads.numbers + (reads == 2),
+        )
         with findings.own_work(f"replaying {self.name}"):
-            return _replay(kind, given, *chosen)
+            return _replay(kind, given, places, *chosen)
 
     def _miss(self, reason: str, weight: int = 1) -> None:
         self.misses += weight
@@ -129,13 +143,13 @@ class Replayer:
                 progress.note_new()
 
     def _record(self, owner: Any, run: Callable[[], Any], given: Arguments, key: Any) -> Any:
-        this_round, steps = Round.number, progress.Steps.count
+        this_round, work = Round.number, _loop_counts()
         self._note_novelty(given, key)
         held = list(map(arguments.holders, given.tensors)) if torch.is_grad_enabled() else []
         living, reads = given.let_go(), (values.Reads.branches, values.Reads.numbers, values.Reads.draws)
         before = arguments.note_contents(given.containers)
         kept, drawn, names = self.state.tensor_ids(), state.random_state(), link.is_logging and self.state.snapshot()
-        record, first_serial = Run(), shared[SERIAL]
+        record, first_serial, first_node = Run(), shared[SERIAL], torch.autograd._get_sequence_nr()
         Now.is_forbidden += not self.is_outer
         try:
             result = run()
@@ -148,31 +162,43 @@ class Replayer:
             if findings.has_gpu and shared[SERIAL] - first_serial < MIN_ALLOCATIONS:
                 self.misses = MAX_MISSES
                 raise NotReplayable("it is quicker to run")
-            if progress.Steps.count != steps:
+            if _loop_counts() != work:
                 self.misses = MAX_MISSES
-                raise NotReplayable("it takes steps of its own")
-            is_stashed = not self.is_sharded and self.state.tensor_ids() != kept
-            if is_stashed or (not self.is_sharded and self.state.read(owner) != key[2]):
+                raise NotReplayable("it has steps, backward passes or batches of its own")
+            if not self.is_sharded and self.state.read(owner) != key[2]:
                 changed = [at for at, it in self.state.snapshot().items() if names.get(at, it) != it] if names else []
                 raise NotReplayable(f"it changes its own state {changed[:5]}")
             has_read = (values.Reads.branches, values.Reads.numbers) != reads[:2]
             if state.random_state() != drawn or (has_read and values.Reads.draws != reads[2]):
                 raise NotReplayable("it draws random numbers, which may steer it")
             changes = arguments.changes(given.containers, before)
-            template = Template((result, [it[2] for it in changes]), living() + given.containers, first_serial)
+            stored = {} if self.is_sharded else self._stored(kept)
+            made = result, [it[2] for it in changes], list(stored.values())
+            template = Template(made, living() + given.containers, first_serial)
+            if stored and template.oldest_node < first_node:
+                raise NotReplayable("it keeps a tensor whose graph goes back to an earlier call")
             reads_numbers = values.Reads.numbers != reads[1] or template.has_true_indices
             # A step of a generation reads its position, which its cache's size tells too.
-            is_generating = self.is_outer or (changes and not torch.is_grad_enabled())
+            is_generating = self.is_generation or (changes and not torch.is_grad_enabled())
             if not is_generating and self.reads.get(given.structure, 0) < (level := max(2 * reads_numbers, has_read)):
                 self.reads[given.structure] = level
                 raise NotReplayable("its work follows from the values of its inputs")
             inputs = enumerate(zip(living(), held, strict=False))
             saved = [at for at, (it, count) in inputs if it is not None and arguments.holders(it) > count]
-            sample = Sample(given.size, given.elements, template, record, [it[:2] for it in changes], saved)
+            sample = Sample(given.size, given.elements, template, record, [it[:2] for it in changes], saved, [*stored])
             self._keep(owner, key, sample, first_serial, this_round)
         except Exception as reason:
             self._miss(str(reason) if isinstance(reason, NotReplayable) else repr(reason))
         return result
+
+    def _stored(self, before: dict[tuple[int, str], int]) -> dict[tuple[int, str], Any]:
+        """The tensors that a call has left in attributes, such as its loss or its attention maps."""
+        places = [place for place, it in self.state.tensor_ids().items() if before.get(place) != it]
+        stored = {(table, name): self.state.table(table)[name] for table, name in places}
+        # A replay would freeze a known value, which may be a count.
+        if any(values.state(it) != values.UNKNOWN for it in stored.values()):
+            raise NotReplayable("it keeps a tensor whose values are known")
+        return stored
 
     def _keep(self, owner: Any, key: Any, sample: Sample, first_serial: int, this_round: int) -> None:
         if (kind := self.kinds.get(key)) is None:
@@ -208,7 +234,9 @@ def _has_gradient_hooks(owner: Any) -> bool:
     return any(it._backward_hooks or it._post_accumulate_grad_hooks for it in parameters)
 
 
-def _replay(kind: Kind, given: Arguments, sample: Sample, numbers: Numbers, measured: Sample) -> Any:
+def _replay(
+    kind: Kind, given: Arguments, places: list[tuple[Any, str]], sample: Sample, numbers: Numbers, measured: Sample
+) -> Any:
     note_replay()
     lifetimes.note_uses(given.tensors)
     template = sample.template
@@ -219,6 +247,8 @@ def _replay(kind: Kind, given: Arguments, sample: Sample, numbers: Numbers, meas
     given.tensors.clear()
     for index, name in sample.changes:
         arguments.put(given.containers[index], name, None)
+    for table, name in places:
+        table[name] = None
     if template.with_grad:
         graph, parts = gradients.Graph(kind.gradients, template.nodes), []
 
@@ -232,7 +262,9 @@ def _replay(kind: Kind, given: Arguments, sample: Sample, numbers: Numbers, meas
         graph.hold = native.hold(measured.run.id, given.elements / measured.elements if measured.elements else 1.0)
     else:
         parts = template.make_parts(numbers, objects)
-    result, changed = template.assemble(parts)
+    result, changed, stored = template.assemble(parts)
+    for (table, name), tensor in zip(places, stored, strict=True):
+        table[name] = tensor
     for (index, name), value in zip(sample.changes, changed, strict=True):
         arguments.put(given.containers[index], name, value)
     return result

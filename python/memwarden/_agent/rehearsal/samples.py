@@ -42,6 +42,8 @@ class Sample(NamedTuple):
     changes: list[tuple[int, Any]]
     # The inputs that its graph saved.
     saved: list[int]
+    # The attributes in which it left tensors of its own making, as `State.tensor_ids` names them.
+    stored: list[tuple[int, str]]
 
 
 class Kind:

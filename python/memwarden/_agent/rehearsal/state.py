@@ -25,6 +25,8 @@ import torch
 
 from ..core import sources
 from . import findings
+from .values import UNKNOWN
+from .values import state as state_of
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 CONTAINERS = (list, tuple, dict, set, deque)
@@ -214,6 +216,11 @@ def _is_counter(value: Any) -> bool:
     return type(value) is torch.Tensor and value.numel() == 1 and not (value.requires_grad or value.is_inference())
 
 
+def _count(counter: Any) -> int | None:
+    """One whose value is unknown can't steer a call unnoticed. Spectral normalization updates such a tensor."""
+    return None if state_of(counter) == UNKNOWN else counter._version
+
+
 class State:
     """It holds the objects' fields and not the objects, and lets go when one dies, so that it keeps nothing alive."""
 
@@ -290,7 +297,7 @@ class State:
                 # A model is moved or cast in place.
                 tuple(_token(it) for it in tensors[:1] + tensors[-1:]),
                 tuple(map(_items, compress(values, self._is_container))),
-                tuple([it._version for it in compress(values, self._is_counter)]),
+                tuple(map(_count, compress(values, self._is_counter))),
             )
 
     def tensor_ids(self) -> dict[tuple[int, str], int]:
@@ -298,6 +305,10 @@ class State:
         places = zip(self._fields, self._keys, self._values(), strict=False)
         kept = (it for it in places if type(it[2]) is torch.Tensor and it[1] not in REBOUND)
         return {(id(fields), name): id(value) for fields, name, value in kept}
+
+    def table(self, address: int) -> Any:
+        """The fields that `tensor_ids` names by this address."""
+        return next(it for it in self._fields if id(it) == address)
 
     def snapshot(self) -> dict[str, Any]:
         """For the log, which says what a call has changed."""

@@ -7,6 +7,7 @@ are taken out of the pickle, and their sizes can be changed.
 from __future__ import annotations
 
 import io
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -166,7 +167,9 @@ class Template:
             with torch._C.DisableTorchFunction():
                 pickler.dump(value)
                 results = values.tensors_in(it for _, it in pickler.places.values())
-                self.nodes = gradients.count_nodes(results, values.tensors_in(given or ()))
+                nodes = gradients.nodes_between(results, values.tensors_in(given or ()))
+                # Autograd numbers its nodes as it makes them.
+                self.nodes, self.oldest_node = len(nodes), min((it._sequence_nr() for it in nodes), default=math.inf)
         except NotReplayable:
             raise
         except Exception as error:
