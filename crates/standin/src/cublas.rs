@@ -54,4 +54,4 @@ refuse!(NOT_SUPPORTED; cublasStrsm_v2 cublasDtrsm_v2 cublasCtrsm_v2 cublasZtrsm_
     cublasCgetrsBatched cublasZgetrsBatched cublasLtMatmulAlgoCheck cublasLtMatmulAlgoInit
     cublasLtMatmulAlgoConfigGetAttribute cublasLtMatmulAlgoConfigSetAttribute);
 // These are refused, since each starts a library that has no stand-in, and that would fail without saying why.
-refuse!(1; cusparseCreate cusparseLtInit cusolverDnCreate cusolverSpCreate cufftCreate curandCreateGenerator);
+refuse!(1; cusparseLtInit cusolverDnCreate cusolverSpCreate cufftCreate curandCreateGenerator);

@@ -15,6 +15,7 @@ mod context;
 mod context_memory;
 mod cublas;
 mod cudnn;
+mod cusparse;
 mod graphs;
 mod machine;
 mod memory;

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from . import compilers, findings, host_tensors, kernel_filter, lifetimes, operations, values
+from . import compilers, findings, host_tensors, kernel_filter, lifetimes, operations, sparse, values
 from .kernel_filter import ALWAYS, IF_ALL_KNOWN, IF_ANY_KNOWN, IF_KNOWN_OR_ON_HOST, IF_SMALL
 
 _C: Any = torch._C
@@ -134,6 +134,9 @@ class Operation:
             if "CUDA" in backend.name:
                 lifetimes.note_uses(values.tensors_in(args))
             if "Sparse" in backend.name and "CUDA" in backend.name:
+                if self.name == sparse.COALESCE:
+                    with findings.own_work("coalescing a sparse tensor"):
+                        return sparse.coalesce(args[0])
                 findings.tell_once({"not_covered": "the sizes of sparse tensors, which follow from values"})
             skipped = host_tensors.skip(self, args) if backend == _CPU and self.may_be_skipped else None
             return redispatch(keys, *args, **kwargs) if skipped is None else skipped
@@ -166,6 +169,6 @@ def install(*_: object) -> None:
     """For every kernel that is known by now. Call it again after a library has added some."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name in (COPY, *_C._dispatch_get_registrations_for_dispatch_key("CUDA")):
+        for name in (COPY, sparse.COALESCE, *_C._dispatch_get_registrations_for_dispatch_key("CUDA")):
             if name.startswith(NAMESPACES) and not name.startswith(LEFT_ALONE) and name not in _registered:
                 _register(name)
