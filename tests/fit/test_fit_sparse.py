@@ -32,7 +32,8 @@ table = torch.nn.Embedding(10_000, 256, sparse=True).cuda()
 table((torch.arange(4000) % 300).cuda()).sum().backward()
 known = table.weight.grad.coalesce()
 assert known.values().shape == (300, 256) and known.indices().tolist() == [list(range(300))]
-unknown = torch.sparse_coo_tensor(torch.empty(1, 4000, dtype=torch.long, device="cuda"), table.weight[:4000], (9000, 256))
+indices = torch.empty(1, 4000, dtype=torch.long, device="cuda")
+unknown = torch.sparse_coo_tensor(indices, table.weight[:4000], (9000, 256))
 assert unknown.coalesce().values().shape == (4000, 256)
 """
     answer = fit(script(job))

@@ -65,6 +65,7 @@ impl Rehearsal {
 
     /// Only `seconds_until_quiet` depends on this.
     pub fn note_time(&mut self, seconds: f64) {
+        self.seconds = seconds;
         if self.position.step > self.pace.last().map_or(0, |it| it.1) {
             self.pace.push((seconds, self.position.step));
         }
@@ -72,7 +73,7 @@ impl Rehearsal {
 
     /// How long the whole rehearsal would take at its recent pace, if it ran until its loop may be left.
     pub fn seconds_until_quiet(&self) -> Option<f64> {
-        let (&(now, step), &(then, earlier)) = self.pace.last().zip(self.pace.get(self.pace.len() / 2))?;
+        let ((now, step), &(then, earlier)) = ((self.seconds, self.position.step), self.pace.get(self.pace.len() / 2)?);
         let left = (self.last_new + QUIET_STEPS).checked_sub(step).filter(|_| self.steps.skipped == 0)?;
         (step > earlier).then(|| now + (now - then) * left as f64 / (step - earlier) as f64)
     }
@@ -182,7 +183,7 @@ mod tests {
             rehearsal.position.step = step;
             rehearsal.note_time(seconds);
         }
-        assert_eq!(rehearsal.seconds_until_quiet(), Some(1110.0));
+        assert_eq!(rehearsal.seconds_until_quiet(), Some(1615.0));
     }
 
     #[test]

@@ -85,6 +85,7 @@ pub struct Rehearsal {
     pub position: Position,
     /// The times, in seconds, at which the job was seen at a new step, with those steps.
     pace: Vec<(f64, u64)>,
+    seconds: f64,
     last_new: u64,
     needed_ranks: Option<Vec<u32>>,
     has_replayed: bool,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import mmap
+import os
+from functools import cache
 from typing import TYPE_CHECKING
 
 from . import host_pages, native
@@ -16,9 +18,14 @@ MAX_READINGS = 64
 HOST_NOISE_BYTES = 128 << 10
 
 
+@cache
+def _statm(pid: int) -> int:
+    """It stays open, since each `open` stops the job for the tracer."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
 def host_bytes() -> int:
-    with open("/proc/self/statm", "rb") as file:
-        _, resident, shared, *_ = map(int, file.read().split())
+    _, resident, shared, *_ = map(int, os.pread(_statm(os.getpid()), 256, 0).split())
     return (resident - shared) * mmap.PAGESIZE + max(host_pages.Total.unfilled, 0)
 
 
