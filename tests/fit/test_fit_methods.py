@@ -135,3 +135,23 @@ for _ in range(60):
     answer = fit(script(MODEL + job))
     assert (answer.output.count("counted"), answer.output.count("carried")) == (60, 60)
     assert answer.device["peak_allocated_bytes"] >= 60 * 8 * (4 << 20)
+
+
+@pytest.mark.parametrize("devices", ["1", "2"])
+def test_data_parallel_is_replayed_with_the_peaks_of_a_real_run(fit, script, devices):
+    job = """
+class Noisy(Base):
+    def forward(self, x):
+        os.write(2, b"ran\\n")
+        return self.net(x).exp()
+model = torch.nn.DataParallel(Noisy())
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(int(sys.argv[1])):
+    model(torch.empty(16384, 1024, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    short, long = (fit([*script(MODEL + job), steps], "--gpus", devices) for steps in ("2", "400"))
+    assert long.output.count("ran\n") < 60 and "rehearsed again" not in long.output
+    whole, replayed = ([it["peak_allocated_bytes"] for it in answer["pools"][1:]] for answer in (short, long))
+    assert len(whole) == int(devices) and replayed == pytest.approx(whole, rel=0.02)

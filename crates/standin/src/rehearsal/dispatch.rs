@@ -54,6 +54,9 @@ struct Layout {
     storage: usize,
     address: usize,
     size: usize,
+    /// Where a tensor has the byte that gives its type, and that byte for a mask.
+    element_type: usize,
+    mask_type: usize,
     /// No larger storage is given values that follow from no input.
     max_kept_bytes: usize,
 }
@@ -65,7 +68,8 @@ const IF_ALL_KNOWN: u8 = 0;
 const IF_ANY_KNOWN: u8 = 1;
 const IF_KNOWN_OR_ON_HOST: u8 = 2;
 const IF_SMALL: u8 = 3;
-const ALWAYS: u8 = 4;
+const IF_MASK_OR_ALL_KNOWN: u8 = 4;
+const ALWAYS: u8 = 5;
 
 /// The address and size of each tensor's storage.
 ///
@@ -82,13 +86,20 @@ unsafe fn storages(layout: &Layout, stack: *const Stack) -> impl Iterator<Item =
     found.filter(|it| *it != 0).map(move |it| (word(it, layout.address), word(it, layout.size)))
 }
 
+/// # Safety
+/// The stack is PyTorch's own, and its first value is a tensor.
+unsafe fn starts_with_mask(layout: &Layout, stack: *const Stack) -> bool {
+    // SAFETY: the caller's promise, and the offset was measured on such objects.
+    usize::from(unsafe { *(((*(*stack).begin).payload + layout.element_type) as *const u8) }) == layout.mask_type
+}
+
 fn needs_python(rule: u8, layout: &Layout, storages: impl Iterator<Item = (usize, usize)>) -> bool {
     let mut trace = trace::lock();
     // A tensor with no block is on the host, or empty.
     let mut known =
         storages.map(|(address, size)| (trace.block_at(address).map(|it| it.value != Value::Unknown), size));
     match rule {
-        IF_ALL_KNOWN => known.all(|it| it.0 != Some(false)),
+        IF_ALL_KNOWN | IF_MASK_OR_ALL_KNOWN => known.all(|it| it.0 != Some(false)),
         IF_ANY_KNOWN => known.any(|it| it.0 == Some(true)),
         IF_KNOWN_OR_ON_HOST => known.any(|it| it.0 != Some(false)),
         IF_SMALL => known.any(|it| it.0 == Some(true) || it.1 <= layout.max_kept_bytes),
@@ -122,7 +133,9 @@ extern "C-unwind" fn filter<const RULE: u8, const ON_HOST: bool>(
         let is_large = || storages().next().is_none_or(|it| UNFILLED_BYTES.contains(&it.1));
         Some(layout.cpu_slot).filter(|_| !(ON_HOST && is_large()))
     } else {
-        Some(layout.cuda_slot).filter(|_| is_on_device && !needs_python(RULE, layout, storages()))
+        // SAFETY: that rule is given only to an operation whose first argument is a tensor.
+        let is_mask = || RULE == IF_MASK_OR_ALL_KNOWN && unsafe { starts_with_mask(layout, stack) };
+        Some(layout.cuda_slot).filter(|_| is_on_device && !is_mask() && !needs_python(RULE, layout, storages()))
     };
     // The results will take the arguments' place on the stack.
     let inputs: Vec<_> = if is_on_device { storages().collect() } else { Vec::new() };
@@ -172,6 +185,7 @@ extern "C" fn memwarden_filter(entry: usize, rule: u8, on_host: bool) {
             IF_ANY_KNOWN => pick::<IF_ANY_KNOWN>(on_host),
             IF_KNOWN_OR_ON_HOST => pick::<IF_KNOWN_OR_ON_HOST>(on_host),
             IF_SMALL => pick::<IF_SMALL>(on_host),
+            IF_MASK_OR_ALL_KNOWN => pick::<IF_MASK_OR_ALL_KNOWN>(on_host),
             _ => pick::<ALWAYS>(on_host),
         };
     }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from functools import cache
 from typing import Any
 
@@ -16,11 +17,14 @@ import torch
 from ..core import link
 from . import native, values
 
-IF_ALL_KNOWN, IF_ANY_KNOWN, IF_KNOWN_OR_ON_HOST, IF_SMALL, ALWAYS = range(5)
+IF_ALL_KNOWN, IF_ANY_KNOWN, IF_KNOWN_OR_ON_HOST, IF_SMALL, IF_MASK_OR_ALL_KNOWN, ALWAYS = range(6)
 WORD = ctypes.sizeof(ctypes.c_size_t)
 # Enough to hold the slots of an operation's dense kernels and of `BackendSelect`, and the head of a tensor.
 ENTRY_WORDS, OBJECT_WORDS = 768, 10
 PROBE_BYTES = 7919
+TENSOR_WORDS = 24
+# The numbers are those of `c10::ScalarType`.
+SCALAR_TYPES = {torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bool: 11}
 _C: Any = torch._C
 
 
@@ -34,6 +38,15 @@ def _entry(handle: Any) -> int:
     """A pybind11 object has its C++ object's address first, and an `OperatorHandle` has its entry's."""
     own = _words(id(handle) + object.__basicsize__, 1)[0]
     return _words(own, 1)[0]
+
+
+def _type_of_mask() -> tuple[int, int]:
+    """Where a tensor has the byte that gives its type, and that byte for a mask."""
+    probes = [torch.empty(1, dtype=it, device="cpu") for it in SCALAR_TYPES]
+    contents = [
+        b"".join(it.to_bytes(WORD, sys.byteorder) for it in _words(each._cdata, TENSOR_WORDS)) for each in probes
+    ]
+    return list(zip(*contents, strict=True)).index(tuple(SCALAR_TYPES.values())), SCALAR_TYPES[torch.bool]
 
 
 def _measure() -> None:
@@ -57,7 +70,7 @@ def _measure() -> None:
     offsets += [_words(storage._cdata, OBJECT_WORDS).index(it) * WORD for it in (storage.data_ptr(), PROBE_BYTES)]
     keys = [_C.DispatchKeySet(getattr(_C.DispatchKey, it)).raw_repr() for it in ("BackendSelect", "CPU", "CUDA")]
     (kernel,) = kernels
-    layout = [*slots, *keys, *offsets, values.MAX_INDEX_BYTES]
+    layout = [*slots, *keys, *offsets, *_type_of_mask(), values.MAX_INDEX_BYTES]
     native.set_layout((ctypes.c_size_t * len(layout))(*layout), kernel)
 
 

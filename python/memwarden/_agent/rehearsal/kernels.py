@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from . import compilers, findings, host_tensors, kernel_filter, lifetimes, operations, sparse, values
-from .kernel_filter import ALWAYS, IF_ALL_KNOWN, IF_ANY_KNOWN, IF_KNOWN_OR_ON_HOST, IF_SMALL
+from .kernel_filter import ALWAYS, IF_ALL_KNOWN, IF_ANY_KNOWN, IF_KNOWN_OR_ON_HOST, IF_MASK_OR_ALL_KNOWN, IF_SMALL
 
 _C: Any = torch._C
 _KEY, _CUDA, _CPU = _C.DispatchKey.BackendSelect, _C.DispatchKey.CUDA.value, _C.DispatchKey.CPU
@@ -43,7 +43,6 @@ SPECIAL: dict[str, Callable[..., Any]] = {
     "aten::_local_scalar_dense": operations.run_item,
     "aten::equal": operations.run_equal,
     "aten::all": operations.run_all,
-    "aten::sum.dim_IntList": operations.run_counting,
     "aten::isnan": operations.run_unchanged,
     "aten::_amp_update_scale_": operations.run_unchanged,
     "aten::_amp_foreach_non_finite_check_and_unscale_": operations.run_unchanged,
@@ -79,6 +78,8 @@ class Operation:
         self.rule = IF_ANY_KNOWN if written else IF_ALL_KNOWN
         if self.name == COPY:
             self.run, self.rule = operations.run_copy, IF_KNOWN_OR_ON_HOST
+        elif full_name == "aten::sum.dim_IntList":
+            self.run, self.rule = operations.run_counting, IF_MASK_OR_ALL_KNOWN
         elif full_name in SPECIAL or self.is_sized_by_values:
             self.run, self.rule = SPECIAL.get(full_name, operations.run_sized_by_values), ALWAYS
         elif self.name.startswith(NEED_A_LIBRARY) and self.name not in NEED_NONE:

@@ -18,7 +18,7 @@ from .native import CALL, MODULE, PHASE, SERIAL, shared
 SHARDING = ("torch.distributed.fsdp", "torch.distributed._composable", "fairscale", "megatron", "deepspeed")
 DDP = "torch.nn.parallel.distributed"
 # Their backward pass and their step go through the wrapper too, so nothing in them is replayed.
-ENGINES = ("megatron", "deepspeed", "torch.nn.parallel.data_parallel")
+ENGINES = ("megatron", "deepspeed")
 
 _replayers: dict[int, tuple[Any, replay.Replayer]] = {}
 
@@ -58,7 +58,9 @@ def _run_or_replay(call: Any, module: Any, args: tuple[Any, ...], kwargs: dict[s
 
     def run() -> Any:
         serial, is_recorded = shared[SERIAL], replay.Now.is_forbidden
-        forbids = _comes_from(kind, SHARDING + ENGINES)
+        # `DataParallel` makes new replicas for each call, so only the whole call is worth replaying.
+        has_replicas = isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1
+        forbids = has_replicas or _comes_from(kind, SHARDING + ENGINES)
         # DDP has synchronised in its real runs. Told not to, it no longer waits for its parameters' gradients.
         skips_sync = not is_recorded and _comes_from(kind, DDP) and module.require_backward_grad_sync
         if skips_sync := skips_sync and _replayer(module).rest and not module.static_graph:
