@@ -158,3 +158,20 @@ def test_what_a_triton_kernel_writes_over_zeros_is_unknown(fit, script):
     answer = fit(script(job))
     assert answer["verdict"] == "unknown"
     assert "if it selects little, and 32." in answer["reason"]
+
+
+def test_small_weights_are_unknown_once_their_steps_are_skipped(fit, script):
+    job = """
+import torch
+weight = torch.zeros(4, device="cuda", requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.01)
+for _ in range(500):
+    loss = (weight - 3).square().sum()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+if loss < 0.01:
+    torch.empty(20 << 30, dtype=torch.uint8, device="cuda")
+"""
+    answer = fit(script(job))
+    assert answer["verdict"] == "unknown" and "decides a branch" in answer["reason"]

@@ -12,11 +12,13 @@ import torch
 
 from ..core.patching import around, wrapped
 from ..progress import steps
-from . import bill, compilers, findings, gradients, labels, lifetimes, native, progress, replay
+from . import bill, compilers, findings, gradients, labels, lifetimes, native, progress, replay, values
 from .progress import Round, Steps
 from .samples import MIN_REAL_RUNS, Run
 
 Closure = Callable[[], Any]
+# A model of small tensors is really computed for this many steps at most, since that is slow.
+MAX_COMPUTED_STEPS = 10
 
 
 class Now:
@@ -36,6 +38,8 @@ class Record:
         self.calls = self.skipped = self.peak = 0
         # How often a step calls its closure.
         self.closure_calls = 0
+        # Once a step has been skipped, small weights no longer have the values that the job would have given them.
+        self.has_unknown_weights = False
         # For each set of gradients: its real runs, the round of the last, and that run.
         self.runs: dict[bytes, tuple[int, int, Run]] = {}
 
@@ -93,7 +97,17 @@ def _step(step: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             loss = closure()
         args, kwargs = _with_closure(lambda: loss, args, kwargs)
     key = bytes([it.grad is None for it in _parameters(optimizer)])
-    if record.may_skip(key):
+    is_skipped = record.may_skip(key)
+    if (
+        not record.has_unknown_weights
+        and findings.plan["replays"]
+        and (is_skipped or record.calls > MAX_COMPUTED_STEPS)
+    ):
+        record.has_unknown_weights = True
+        for weight in _parameters(optimizer):
+            if type(weight) in (torch.Tensor, torch.nn.Parameter):
+                values.forget(weight)
+    if is_skipped:
         record.skipped += 1
         # Only the gradients that were there at a peak can be taken for waste.
         if record.peak != (peak := native.shared[native.PEAK]):
