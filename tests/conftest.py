@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -102,15 +103,43 @@ def script(tmp_path):
     return write
 
 
+@contextlib.contextmanager
+def kill_put_off(group, log, text):
+    """Keeps a cgroup's limit ahead of its job until the log has this text, but to no more than twice the limit."""
+    has_ended = threading.Event()
+
+    def keep_ahead():
+        first = limit = int((group / "memory.limit_in_bytes").read_text())
+        while not has_ended.wait(0.02) and limit < 2 * first and text not in log.read_text(errors="replace"):
+            if int(re.search(r"total_rss (\d+)", (group / "memory.stat").read_text())[1]) > 0.95 * limit:
+                limit += first // 4
+                # The limit with swap may never be the lower one.
+                for file in filter(
+                    Path.exists, (group / "memory.memsw.limit_in_bytes", group / "memory.limit_in_bytes")
+                ):
+                    file.write_text(str(limit))
+
+    (thread := threading.Thread(target=keep_ahead)).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+
+
 @pytest.fixture
 def watched(tmp_path, capped):
-    """`watched(command, *options, limit="300M")` runs a job; the result's `report` is `report --json`."""
+    """`watched(command, *options, limit="300M")` runs a job; the result's `report` is `report --json`.
 
-    def run(command, *options, limit=None, **kwargs):
-        out = tmp_path / f"recording-{next(NUMBERS)}"
-        words = [*(capped(limit) if limit else []), "memwarden", "run", "--out", str(out), *options, "--", *command]
+    With `awaits`, the kernel's kill waits until memwarden has printed that text, however busy the machine is.
+    """
+
+    def run(command, *options, limit=None, awaits=None, **kwargs):
+        out, cap = tmp_path / f"recording-{next(NUMBERS)}", capped(limit) if limit else []
+        words = [*cap, "memwarden", "run", "--out", str(out), *options, "--", *command]
+        waiting = kill_put_off(Path(cap[-1]), Path(f"{out}.err"), awaits) if awaits else contextlib.nullcontext()
         # Files, not pipes: a process that the job leaves behind would hold a pipe open.
-        with open(f"{out}.out", "w+") as stdout, open(f"{out}.err", "w+") as stderr:
+        with open(f"{out}.out", "w+") as stdout, open(f"{out}.err", "w+") as stderr, waiting:
             done = subprocess.run(words, cwd=tmp_path, stdout=stdout, stderr=stderr, text=True, **kwargs)
         done.stdout, done.stderr = (Path(f"{out}.{end}").read_text(errors="replace") for end in ("out", "err"))
         done.out = out

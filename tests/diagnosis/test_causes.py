@@ -52,12 +52,14 @@ def assert_names(name, cause, kind, holder):
     ],
 )
 def test_the_cause_is_named(watched, name, limit, kind, holder):
-    report = watched([sys.executable, JOBS / f"{name}.py"], limit=limit).report
+    # These kinds need two censuses of the running job. The others may be explained only by its death.
+    awaits = "cause[" if kind in ("retained_objects", "retained_graph", "reference_cycles") else None
+    report = watched([sys.executable, JOBS / f"{name}.py"], limit=limit, awaits=awaits).report
     assert_names(name, report["causes"][0], kind, holder)
 
 
 def test_two_causes_come_larger_first(watched):
-    first, second = watched([sys.executable, JOBS / "two_causes.py"], limit="340M").report["causes"]
+    first, second = watched([sys.executable, JOBS / "two_causes.py"], limit="340M", awaits="cause[").report["causes"]
     assert_names("two_causes", first, "retained_objects", "outputs")
     assert (second["kind"], second["share"] < first["share"]) == ("native_growth", True)
 
@@ -76,7 +78,7 @@ MANY_PROCESSES = """
 @pytest.mark.slow
 def test_a_snapshot_never_pairs_a_new_reading_with_an_old_scan(watched, script):
     """The job's growth since the scan would pass for another program's."""
-    done = watched(script(MANY_PROCESSES), limit="450M")
+    done = watched(script(MANY_PROCESSES), limit="450M", awaits="cause[")
     facts = [json.loads(line)[1] for line in next(done.out.iterdir()).read_text().splitlines()]
     pairs = list(itertools.pairwise(fact["snapshot"] for fact in facts if "snapshot" in fact))
     assert not [(old, new) for old, new in pairs if new["own"] == old["own"] and new["used"] - old["used"] > 4 << 20]

@@ -113,6 +113,17 @@ for _ in range(600):
     assert fit(script(MODEL + job))["verdict"] == "does_not_fit"
 
 
+def test_a_batch_that_pickle_cannot_rebuild_is_really_loaded(fit, script):
+    job = """
+class Span:
+    def __new__(cls, tokens): return super().__new__(cls)
+for batch in torch.utils.data.DataLoader([Span(it) for it in range(400)], batch_size=2, collate_fn=list):
+    train()
+"""
+    answer = fit(script(MODEL + job))
+    assert answer["verdict"] == "fits" and "rehearsed again" not in answer.output
+
+
 def test_one_iterator_may_serve_every_epoch(fit, script):
     job = """
 import itertools

@@ -126,6 +126,7 @@ class _Pickler(pickle.Pickler):
         self.slots: list[_Slot] = []
         # The objects are kept so that no other can take their ids.
         self.places: dict[int, tuple[int, Any]] = {}
+        self.taken: list[Any] = []
 
     def persistent_id(self, value: Any) -> int | None:
         if id(value) not in self.places or type(value) is int:
@@ -133,6 +134,7 @@ class _Pickler(pickle.Pickler):
                 return None
             self.places[id(value)] = len(self.slots), value
             self.slots.append(slot)
+            self.taken.append(value)
         return self.places[id(value)][0]
 
 
@@ -166,7 +168,10 @@ class Template:
         try:
             with torch._C.DisableTorchFunction():
                 pickler.dump(value)
-                results = values.tensors_in(it for _, it in pickler.places.values())
+                # Some classes can be pickled but not rebuilt, which must show now and not in the job.
+                self.pickled = file.getvalue()
+                self.assemble(pickler.taken)
+                results = values.tensors_in(pickler.taken)
                 nodes = gradients.nodes_between(results, values.tensors_in(given or ()))
                 # Autograd numbers its nodes as it makes them.
                 self.nodes, self.oldest_node = len(nodes), min((it._sequence_nr() for it in nodes), default=math.inf)
@@ -176,8 +181,9 @@ class Template:
             raise NotReplayable(f"its result can't be copied ({type(error).__name__})") from None
         finally:
             pickler.places.clear()
+            pickler.taken.clear()
             pickler.clear_memo()
-        self.slots, self.pickled = pickler.slots, file.getvalue()
+        self.slots = pickler.slots
         self.numbers = tuple(number for slot in self.slots for number in slot.numbers)
         self.form = self.pickled, tuple((type(it), it.form) for it in self.slots)
         self.with_grad = [at for at, it in enumerate(self.slots) if getattr(it, "needs_grad", False)]
