@@ -3,7 +3,7 @@
 use memwarden_judge::record::answer::{Answer, Difference, Need, PartChange};
 use std::collections::BTreeSet;
 
-/// One for each pool that either answer has.
+/// Returns a difference for each pool that either answer has.
 pub fn compare(before: &Answer, now: &Answer, max_increase: Option<f64>) -> Vec<Difference> {
     let only_before = before.pools.iter().filter(|it| !now.pools.iter().any(|other| other.name == it.name));
     let compare_pool = |pool: &Need| {

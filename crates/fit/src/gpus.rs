@@ -9,19 +9,19 @@ const MIN_CONTEXT_ERROR_BYTES: u64 = 64 * MIB;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
     pub id: &'static str,
-    /// As CUDA gives it.
+    /// The name that CUDA reports.
     pub name: &'static str,
-    /// Times ten.
+    /// The compute capability times ten, such as 86 for 8.6.
     pub capability: u32,
     pub multiprocessors: u32,
     /// What PyTorch sees on Linux. Drivers differ by up to 1.5%, and this is the smallest usual figure.
     pub bytes: u64,
     /// How much smaller another driver may make it.
     pub size_error_bytes: u64,
-    /// Once the usual kernels and libraries are loaded.
+    /// The size of a CUDA context, once the usual kernels and libraries are loaded.
     pub context_bytes: u64,
     is_context_measured: bool,
-    /// NCCL's buffers follow from the number of these.
+    /// The size of NCCL's buffers depends on the number of NVLinks.
     pub nvlinks: u32,
 }
 
@@ -31,7 +31,8 @@ impl Gpu {
         Self { bytes, size_error_bytes: 0, ..self }
     }
 
-    /// An H100's context is reported at up to 13% above its usual size. Another card's context may be far off.
+    /// How far the context's size may be off. An H100's is reported at up to 13% above its usual size. A card whose
+    /// context has not been measured gets a much wider margin.
     pub fn context_error_bytes(&self) -> u64 {
         (self.context_bytes * if self.is_context_measured { 15 } else { 50 } / 100).max(MIN_CONTEXT_ERROR_BYTES)
     }
@@ -47,7 +48,7 @@ const fn gpu(id: &'static str, name: &'static str, generation: (u32, u32), mib: 
     Gpu { id, name, capability, multiprocessors, bytes, size_error_bytes, context_bytes, is_context_measured, nvlinks }
 }
 
-/// No context has been measured for it. It has that of the nearest card, or more for a larger Turing.
+/// A card whose context has not been measured. It gets the nearest card's figure, or more if it is a larger Turing.
 const fn similar(id: &'static str, name: &'static str, generation: (u32, u32), mib: u64, context_bytes: u64) -> Gpu {
     Gpu { is_context_measured: false, ..gpu(id, name, generation, mib, context_bytes) }
 }
@@ -103,7 +104,7 @@ pub const ALL: [Gpu; 48] = [
     similar("rtx5080", "NVIDIA GeForce RTX 5080", (120, 84), 15_841, 595 * MIB),
 ];
 
-/// Words of a name that don't tell one of these from another.
+/// These words are ignored in a name, since they don't tell one of these GPUs from another.
 const NOISE: [&str; 19] = [
     "nvidia",
     "tesla",
@@ -125,7 +126,7 @@ const NOISE: [&str; 19] = [
     "serveredition",
     "workstationedition",
 ];
-/// A card is sold by a size up to this much above what can be used.
+/// A card's advertised size is up to this many times its usable size.
 const NOMINAL_SHARE: f64 = 1.12;
 
 #[derive(Debug, thiserror::Error, PartialEq)]
@@ -151,7 +152,7 @@ pub fn find(name: &str) -> Result<&'static Gpu, UnknownGpu> {
         let number = ["gib", "gb", "g"].iter().find_map(|unit| size.strip_suffix(unit)).unwrap_or(size);
         let is_its_size =
             |gib: u32| (1.0..NOMINAL_SHARE).contains(&(f64::from(gib) * 1024.0 * MIB as f64 / gpu.bytes as f64));
-        // An A100 of 24 GB is no A10 of 024 GB.
+        // A leading zero is refused, so that "A100 24GB" is not read as an A10 with "024" GB.
         size.is_empty()
             || typed == letters(gpu.name)
             || (!number.starts_with('0') && number.parse().is_ok_and(is_its_size))

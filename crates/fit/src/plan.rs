@@ -8,8 +8,9 @@ use serde::Serialize;
 pub struct Plan {
     /// Repeated work is replayed.
     pub replays: bool,
-    /// The lives of blocks are recorded, and their holders are named even where the device is far from full.
+    /// The lifetime of each larger block is recorded, for the search for waste.
     pub keeps_lifetimes: bool,
+    /// The variables that hold blocks are named even if the device is far from full.
     pub names_holders: bool,
     /// Unknown values of this kind are guessed the other way.
     pub other_guess: Option<Guessed>,

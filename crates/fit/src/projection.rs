@@ -1,20 +1,21 @@
-//! Carrying a rehearsal's growth on to the job's last step.
+//! Projects the growth that a rehearsal saw to the job's last step.
 
 use super::finding::Series;
 use memwarden_judge::common::growth::{Levels, floor_rate};
 
 /// With checkpointing, about this share of the activations is left.
 pub const CHECKPOINTED_SHARE: f64 = 0.15;
-/// The first readings hold start-up: the optimizer's state, and the first long batch.
+/// This many readings are skipped as start-up, which creates the optimizer's state and runs the first long batch.
 const START_UP: usize = 2;
 const MIN_READINGS: usize = 4;
-/// The host's heap grows for a while in any job. It counts from this much for each reading, and this much in all.
+/// The host's heap grows for a while in any job. Growth counts only if it reaches both this rate per reading and this
+/// total gain.
 const MIN_HOST_RATE: f64 = 128.0 * 1024.0;
 const MIN_HOST_GAIN: f64 = 16.0 * 1024.0 * 1024.0;
-/// Growth lasts if its slowest third rose by this share of its fastest.
+/// Growth counts as steady if its slowest third rose by at least this share of what its fastest third did.
 const MIN_STEADINESS: f64 = 0.4;
 
-/// Bytes for each step or batch, if the growth lasts. It may have begun late.
+/// Returns the growth in bytes per step or batch, if it is steady. The growth may have begun late in the series.
 pub fn rate(series: &Series) -> Option<f64> {
     let readings = series.readings.get(START_UP..)?;
     let later = [2, 4].map(|parts| readings.len() / parts).into_iter().filter(|count| *count >= 2 * MIN_READINGS);
@@ -23,7 +24,7 @@ pub fn rate(series: &Series) -> Option<f64> {
     Some(rate / series.stride as f64)
 }
 
-/// The last readings each rose. With too few, that can't be ruled out.
+/// Whether memory is still rising in the last readings. With too few readings to tell, it is assumed to be.
 pub fn is_rising(series: &Series) -> bool {
     let noise = if series.card.is_none() { MIN_HOST_RATE as u64 } else { 0 };
     match series.readings[..] {
@@ -38,7 +39,7 @@ pub fn gain(series: &Series) -> u64 {
     readings.last().zip(readings.first()).map_or(0, |(last, first)| last.saturating_sub(*first))
 }
 
-/// Bytes for each reading.
+/// Returns the growth in bytes per reading, if it is steady.
 fn steady_rate(readings: &[u64], is_host: bool) -> Option<f64> {
     let readings = Some(readings).filter(|it| it.len() >= MIN_READINGS)?;
     let third = (readings.len() - 1) / 3;

@@ -1,6 +1,6 @@
-//! The largest number that fits, in few rehearsals. Memory is nearly a straight line in a batch size or a length.
+//! Finds the largest number that fits, in few rehearsals. Memory is nearly linear in a batch size or a length.
 
-/// After this many guesses in a row on one side, the line is a poor guide, and the range is halved.
+/// After this many guesses in a row with the same verdict, the linear estimate is a poor guide, so the search bisects.
 const MAX_RUN: usize = 3;
 
 pub struct Search {
@@ -31,7 +31,7 @@ impl Search {
         let halfway = low + (high - low) / 2;
         let guess = match self.tried[..] {
             [] => low,
-            // Far enough to show the slope, above what does not depend on the number.
+            // The second guess is far enough from the first to show the slope beside the job's fixed memory.
             [(first, _, load)] => (first.max(1) as f64 * (1.0 / load).clamp(2.0, 16.0)) as u64,
             [.., (a, _, load_a), (b, fits, load_b)] => {
                 let run = self.tried.iter().rev().take_while(|it| it.1 == fits).count();

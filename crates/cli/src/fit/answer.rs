@@ -1,4 +1,4 @@
-//! From one rehearsal or several to the answer: the verdict, a search, and changes that are tried out.
+//! Builds the answer from one or more rehearsals: the verdict, the result of `--search`, and rehearsed advice.
 
 use super::options::{Options, PLACEHOLDER};
 use super::rehearse::{Outcome, Rehearser};
@@ -15,7 +15,7 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 use std::process::ExitCode;
 
-/// Rehearsing changes stops at this many that fit, or this many rehearsals.
+/// `fit` stops trying changes once `MAX_HELPS` of them fit, or after `MAX_TRIALS` rehearsals.
 const MAX_HELPS: usize = 2;
 const MAX_TRIALS: usize = 6;
 
@@ -33,7 +33,7 @@ pub fn give(options: &Options) -> anyhow::Result<ExitCode> {
         outcome.answer.baseline = baseline::compare(&before, &outcome.answer, options.max_increase);
     }
     explain::add_causes(&mut outcome, options, rehearser.target.gpu.as_ref())?;
-    // Trying changes takes as long again for each, so the verdict goes first.
+    // Each change takes another rehearsal to try, so the verdict is printed first.
     if !options.json {
         print(&memwarden_views::fit::findings(&outcome.answer).render(PREFIX))?;
     }
@@ -56,7 +56,7 @@ pub fn give(options: &Options) -> anyhow::Result<ExitCode> {
     } else if !advice.details.is_empty() {
         print(advice.render("").trim_start_matches('\n'))?;
     }
-    // A page that can't be written must not cost the answer.
+    // An error in writing the page is reported only now, so that the user still gets the answer.
     written?;
     Ok(ExitCode::from(match answer.verdict {
         Verdict::Fits => answer.baseline.iter().any(|it| it.is_too_much).into(),
@@ -69,7 +69,7 @@ fn progress(text: String) {
     let _ = std::io::stderr().write_all(Message::new(text).render(PREFIX).as_bytes());
 }
 
-/// The outcome of the largest number that fits; failing that, of the lowest, or of one that can't be judged.
+/// Returns the outcome of the largest number that fits. If none fits, it returns that of the lowest number.
 fn search(rehearser: &mut Rehearser, command: &[String], range: RangeInclusive<u64>) -> anyhow::Result<Outcome> {
     let (mut search, mut best, mut unknown) = (Search::new(range), None, None);
     while let Some(number) = search.next().filter(|_| best.is_none() || !rehearser.is_interrupted()) {
@@ -97,7 +97,7 @@ fn search(rehearser: &mut Rehearser, command: &[String], range: RangeInclusive<u
     Ok(best)
 }
 
-/// Each change is rehearsed. One that is not enough gets the next on top of it, and only what fits is told.
+/// Rehearses candidate changes, and returns those that fit. If a change is not enough, another is added to it.
 fn helps(rehearser: &mut Rehearser, failed: &Outcome) -> anyhow::Result<Vec<Help>> {
     let gpu = rehearser.target.gpu.clone();
     let changes = |it: &Outcome| advice::changes(&it.rehearsal, &it.answer, &it.command, gpu.as_ref());
@@ -106,7 +106,7 @@ fn helps(rehearser: &mut Rehearser, failed: &Outcome) -> anyhow::Result<Vec<Help
     let (mut candidates, mut helps, mut tried) = (changes(failed), Vec::new(), Vec::new());
     candidates.sort_by_key(|change| (change.changes_results && !is_enough(change), !is_enough(change)));
     for first in candidates {
-        // Once one fits, a combination is not worth the wait.
+        // Once one change fits, only changes that are estimated to be enough by themselves are worth the wait.
         let mut next = Some(first).filter(|it| helps.is_empty() || (helps.len() < MAX_HELPS && is_enough(it)));
         while let Some(change) = next.take().filter(|_| tried.len() < MAX_TRIALS && !rehearser.is_interrupted()) {
             progress(format!("trying {}", change.words()));

@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
-/// Trackers that can be told to do nothing, and what keeps a library from reaching out by itself.
+/// These settings switch off experiment trackers, and keep libraries from using the network by themselves.
 const QUIET: [(&str, &str); 15] = [
     ("WANDB_MODE", "disabled"),
     ("SWANLAB_MODE", "disabled"),
@@ -30,11 +30,11 @@ const QUIET: [(&str, &str); 15] = [
     ("OMP_WAIT_POLICY", "PASSIVE"),
     ("PYTHONUNBUFFERED", "1"),
 ];
-/// They describe this machine or another run, and not where the job is bound.
+/// These variables describe this machine or another run, and not the machine that the job will run on.
 const REMOVED: [&str; 5] =
     ["CUDA_VISIBLE_DEVICES", "MEMWARDEN_RESCUE_STATE", "MEMWARDEN_LIMIT", "MEMWARDEN_OUT", "MEMWARDEN_STANDIN_COUNT"];
 
-/// Puts `value` before what the user has in a variable.
+/// Prepends `value` to the user's own value of an environment variable.
 pub fn before_own(name: &str, value: impl Into<OsString>, separator: &str) -> OsString {
     let own = std::env::var_os(name).filter(|own| !own.is_empty());
     [Some(value.into()), own].into_iter().flatten().collect::<Vec<_>>().join(separator.as_ref())
@@ -90,11 +90,11 @@ pub fn for_standin(
     command.envs(numbers.map(|(name, number)| (format!("MEMWARDEN_STANDIN_{name}"), number.to_string())));
     command.env("MEMWARDEN_STANDIN_NAME", gpu.name).env("MEMWARDEN_STANDIN_DIRECTORY", directory);
     command.env("LD_LIBRARY_PATH", before_own("LD_LIBRARY_PATH", shared, ":")).env("TRITON_LIBCUDA_PATH", shared);
-    // The host's operations are small beside a GPU, and on a busy machine waking threads for them takes far longer.
+    // A GPU job's CPU operations are small. On a busy machine, waking threads takes far longer than the work.
     command.env("OMP_NUM_THREADS", std::env::var_os("OMP_NUM_THREADS").unwrap_or_else(|| "1".into()));
     command.env("PATH", before_own("PATH", workspace.programs(), ":"));
-    // Autotuning here means nothing, and must not reach the caches that real runs use. It takes memory, so Inductor's
-    // choices are not kept for a later `fit` either.
+    // Autotuning results from the stand-in are meaningless, and must not reach the caches that real runs use.
+    // Autotuning takes memory that each `fit` must see, so Inductor's cache is not kept for the next one either.
     command.env("TRITON_CACHE_DIR", workspace.cache.join("triton"));
     command.env("TORCHINDUCTOR_CACHE_DIR", shared.join("inductor"));
 }

@@ -1,4 +1,4 @@
-//! Reading what a rehearsal's causes and headroom are worked out from: its blocks' lives, and its configuration.
+//! Reads the block lifetimes and the job's configuration file, from which causes and headroom are worked out.
 
 use super::options::Options;
 use super::rehearse::Outcome;
@@ -9,7 +9,7 @@ use memwarden_fit::{advice, waste};
 use memwarden_watch::{locate, site_of};
 
 const SNAPSHOT_FILE: &str = "snapshot.pickle";
-/// A larger file is data.
+/// A larger file is taken to be data, and not configuration.
 const MAX_CONFIGURATION_BYTES: u64 = 1 << 20;
 
 fn configured_batch_size(command: &[String]) -> Option<Configured> {

@@ -15,15 +15,15 @@ use std::time::Duration;
 
 const PIECE_BYTES: usize = 64 << 10;
 const IDLE_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-/// The wait for the job to read starts short, for one that is reading, and doubles.
+/// The shortest and longest waits for the job to read. The wait starts short, in case the job is reading, and doubles.
 const READ_POLLS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(20));
 
 pub enum Input {
-    /// With where it began.
+    /// A regular file, with the offset at which the input began.
     File(u64),
-    /// With a file that holds what the job has read of it.
+    /// A pipe, with the path of a file that holds what the job has read so far.
     Pipe(PathBuf),
-    /// Such as a terminal. Each rehearsal reads on from where the last one stopped.
+    /// Anything else, such as a terminal. Each rehearsal reads on from where the last one stopped.
     Other,
 }
 
@@ -85,7 +85,7 @@ fn feed(mut spool: File, mut job: PipeWriter, has_ended: &AtomicBool) -> io::Res
 impl Drop for Feeder {
     fn drop(&mut self) {
         self.0.store(true, Relaxed);
-        // It fails if the job ended without reading all, which is the job's affair.
+        // The thread fails if the job ended without reading all its input, which a job is free to do.
         let _ = self.1.take().map(JoinHandle::join);
     }
 }

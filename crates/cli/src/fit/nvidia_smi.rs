@@ -4,9 +4,9 @@ use anyhow::{Context, bail};
 use memwarden_sensors::{Device, Devices};
 use std::process::ExitCode;
 
-/// Its `argv[0]`.
+/// The executable acts as `nvidia-smi` when this is its `argv[0]`.
 pub const NAME: &str = "nvidia-smi";
-/// The CUDA version is the stand-in driver's, and the driver's is one that has it.
+/// The CUDA version is the stand-in's. The driver version is that of a driver which supports this CUDA version.
 const DRIVER_VERSION: &str = "595.45.04";
 const CUDA_VERSION: &str = "13.2";
 const NOT_AVAILABLE: &str = "[N/A]";

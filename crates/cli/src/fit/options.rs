@@ -14,11 +14,11 @@ use std::time::Duration;
 /// Where the command takes the number that is searched for.
 pub const PLACEHOLDER: &str = "{}";
 pub const MAX_GPUS: i64 = 64;
-/// Less than this is a number of gigabytes that lacks its unit.
+/// A smaller size is probably a number of gigabytes that was typed without its unit.
 const MIN_BYTES: u64 = 8 << 20;
 /// An answer for 64 devices takes under 200 KiB.
 const MAX_BASELINE_BYTES: u64 = 16 << 20;
-/// An inference engine uses the product of these.
+/// The number of devices that an inference engine uses is the product of these three settings.
 const ENGINE_FLAGS: [&[&str]; 3] = [
     &["--tensor-parallel-size", "-tp", "--tp", "--tp-size"],
     &["--pipeline-parallel-size", "-pp", "--pp", "--pp-size"],
@@ -40,13 +40,13 @@ pub struct Options {
     /// The device, such as t4, "A100 80GB" or 8xH100 [default: this machine's]
     #[arg(long, value_name = "NAME", value_parser = parse_gpu)]
     gpu: Option<(Gpu, Option<u32>)>,
-    /// How many the job sees on a node [default: as many as its launcher starts ranks, or 1]
+    /// The number of GPUs on a node [default: the number of ranks that the launcher starts, or 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_GPUS))]
     gpus: Option<u32>,
-    /// Another size for that device, such as 12G
+    /// Override the GPU's memory size, such as 12G
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_negative_numbers = true)]
     gpu_memory: Option<u64>,
-    /// The host's limit where the job will run, such as 64G
+    /// The host memory limit where the job will run, such as 64G
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, allow_negative_numbers = true)]
     limit: Option<u64>,
     /// Find the largest whole number that fits where the command has {}
@@ -136,7 +136,7 @@ impl Options {
                 let own = Devices::open().visible;
                 let gpu = own.first().map(|it| gpus::find(&it.model).cloned().map(|gpu| (gpu, it.read_own())));
                 let gpu = gpu.transpose().context("this machine's GPU can't be rehearsed on")?;
-                // The driver keeps a part for itself, which PyTorch leaves out.
+                // The driver reserves some memory, which PyTorch leaves out of the device's size.
                 let sized = |(gpu, reading): (Gpu, Result<Option<memwarden_sensors::Reading>, _>)| match reading {
                     Ok(Some(it)) => gpu.with_bytes(it.limit_bytes - it.kernel_bytes),
                     _ => gpu,
@@ -156,7 +156,7 @@ impl Options {
         Ok((Target { gpu, host_limit, is_host_limit_assumed }, self.gpus.unwrap_or(count)))
     }
 
-    /// Read first, so that a bad one costs no rehearsal.
+    /// The baseline is read first, so that a bad file is refused before any rehearsal runs.
     pub fn baseline(&self, target: &Target) -> anyhow::Result<Option<Answer>> {
         let Some(path) = &self.baseline else { return Ok(None) };
         let name = path.display();

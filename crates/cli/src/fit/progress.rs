@@ -8,13 +8,13 @@ use memwarden_watch::site_of;
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-/// Each is a line of its own, since the job writes to the terminal too.
+/// The time between updates. Each update gets its own line, since the job writes to the terminal too.
 const INTERVAL: Duration = Duration::from_secs(10);
 /// It returns to the start of the line and clears it, in case the job has a progress bar there.
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 pub struct Progress {
-    /// `None` where nobody is watching.
+    /// When the next update is due. It is `None` if standard error is not a terminal.
     next: Option<Instant>,
 }
 

@@ -25,9 +25,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// A job can take some 60 MiB in this time.
+/// Memory is polled this often. A job can allocate about 60 MiB between two polls.
 const POLL: Duration = Duration::from_millis(15);
-/// A rehearsal is stopped when this share of the machine's limit is all that is left, within these bounds.
+/// A rehearsal is stopped when only this share of the machine's memory is left. `RESERVE_BYTES` bounds that reserve.
 const RESERVE_SHARE: f64 = 0.06;
 const RESERVE_BYTES: (u64, u64) = (96 << 20, 1 << 30);
 /// With less disk than this left, a write has probably failed.
@@ -47,7 +47,7 @@ pub struct Rehearser {
     workspace: Workspace,
     input: Input,
     runs: u32,
-    /// The job's output is shown until it has been through once.
+    /// The job's output is shown until one rehearsal needs no retry. It is hidden after that.
     is_quiet: bool,
     means: Means,
     is_online: bool,
@@ -167,10 +167,10 @@ impl Rehearser {
         }
         let output = || if self.is_quiet { Stdio::null() } else { std::io::stderr().into() };
         let mut supervisor = command.stdin(input).stdout(output()).stderr(output()).spawn()?;
-        // It holds the job's end of the input open.
+        // The `Command` would keep the job's end of the input pipe open.
         drop(command);
         let followed = self.follow(Rehearsal::new(plan.clone()), &mut supervisor, &directory, &mut host);
-        // A link can be made on a full disk.
+        // The stop file is a symbolic link, since one can be made even on a full disk.
         std::os::unix::fs::symlink(".", directory.join(supervise::STOP_FILE))?;
         supervisor.wait()?;
         drop(feeder);
@@ -181,7 +181,7 @@ impl Rehearser {
             "the job's files filled the disk of {}; set TMPDIR to a directory with more room",
             self.workspace.path().ancestors().nth(2).unwrap_or(&directory).display()
         );
-        // The job may have been stopped within a line, as of a progress bar.
+        // The job may have been stopped in the middle of a line, such as a progress bar.
         if !self.is_quiet {
             let _ = std::io::stderr().write_all(b"\n");
         }
@@ -198,7 +198,7 @@ impl Rehearser {
                 bail!("the job can't be kept from overwriting your files ({why}); that takes ptrace or user namespaces")
             }
             (Exit::Unstarted(why), _) => rehearsal.observe(0, Finding::CannotTell(why)),
-            // It was stopped, and its last moments say nothing of it.
+            // `fit` stopped the job, so the way that it exited says nothing about it.
             _ if rehearsal.is_finished() || rehearsal.ending != Ending::Complete => {}
             (Exit::OomKilled, _) => rehearsal.ending = Ending::OutOfMemory,
             (Exit::Failed(how), _) => rehearsal.ending = Ending::Failed(how),
@@ -226,7 +226,7 @@ impl Rehearser {
         Ok(Outcome { rehearsal, answer, command: setup.command, directory })
     }
 
-    /// The first line of each of the stand-in's accounts.
+    /// Reads each card's peak from the first line of the stand-in's file for that card.
     fn card_peaks(&self, directory: &Path) -> BTreeMap<u32, Held> {
         let peak = |card| {
             let text = std::fs::read_to_string(directory.join(format!("card-{card}"))).ok()?;
@@ -294,7 +294,7 @@ impl Rehearser {
     }
 }
 
-/// A symbolic link appears whole, so the agent never reads half a reply.
+/// A symbolic link is created atomically, so the agent never reads half a reply.
 fn send_reply(directory: &Path, pid: u32, reply: Reply) -> std::io::Result<()> {
     let text = match reply {
         Reply::GoOn(step) => step.to_string(),

@@ -1,4 +1,4 @@
-//! A server never ends by itself. One with OpenAI's interface is sent its worst case, and the rehearsal then ends.
+//! A server never ends by itself. If it has OpenAI's API, `fit` sends it worst-case requests, then ends the rehearsal.
 
 use super::contain::tracing::Ports;
 use memwarden_fit::finding::{Finding, Served};
@@ -12,12 +12,12 @@ use std::time::Duration;
 const POLL: Duration = Duration::from_millis(200);
 /// A server may accept a connection long before it answers.
 const PROBE_TIMEOUT_S: u64 = 5;
-/// For a server that does not say what it takes.
+/// These defaults are for a server that does not report its own limits.
 const DEFAULT_LENGTH: u64 = 8192;
 const DEFAULT_REQUESTS: u64 = 32;
-/// Each is a thread and a connection.
+/// Each request takes a thread and a connection.
 const MAX_REQUESTS: u64 = 256;
-/// Enough for the requests of a batch to overlap.
+/// Each request generates this many tokens, which is enough for the requests of a batch to overlap.
 const NEW_TOKENS: u64 = 8;
 /// A template and special tokens take up to this much of a prompt's length.
 const TEMPLATE_TOKENS: u64 = 64;
@@ -39,7 +39,7 @@ impl Server {
             .with_max_redirects(0)
     }
 
-    /// The first model that it lists, once it does.
+    /// Returns the first model that the server lists, or `None` if it lists none yet.
     fn model(&self) -> Option<Value> {
         let reply = self.request(minreq::Method::Get, "models").with_timeout(PROBE_TIMEOUT_S).send().ok()?;
         let models: Value = serde_json::from_slice(reply.as_bytes()).ok()?;
@@ -58,7 +58,7 @@ impl Server {
         self.request(minreq::Method::Post, endpoint).with_body(body.to_string()).send().map_or(0, |it| it.status_code)
     }
 
-    /// Gives what it has answered, in words.
+    /// Sends the longest prompt and then a full batch. Returns a description of the requests that were answered.
     fn load(&self, model: &Value, requests: u64) -> Result<Vec<String>, String> {
         let failed = |what: &str, status| match status {
             0 => format!("the server gave no answer to {what}; see its output above"),

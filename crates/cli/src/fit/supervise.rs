@@ -19,7 +19,7 @@ use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-/// Its `argv[0]`, and that of the process which enters the containment and then becomes the job.
+/// The `argv[0]` of the supervisor, and of the launcher, which enters the containment and then executes the job.
 pub const NAME: &str = "memwarden-rehearsal";
 pub const LAUNCHER_NAME: &str = "memwarden-contained";
 /// Files in the rehearsal's directory. `fit` makes the last one to end the job.
@@ -40,7 +40,7 @@ pub struct Setup {
     pub is_online: bool,
     /// What this machine has free.
     pub spare_bytes: u64,
-    /// The process of `fit`, with which the job must end.
+    /// The process id of `fit`. The job is ended if that process goes away.
     pub owner: u32,
 }
 
@@ -49,21 +49,21 @@ pub enum Exit {
     Uncontained(String),
     Unstarted(String),
     Completed,
-    /// `fit` asked for that, or has gone.
+    /// `fit` asked for the job to be stopped, or has itself exited.
     Stopped,
     Failed(String),
     OomKilled,
 }
 
 impl Setup {
-    /// A process of ours that is given this set-up.
+    /// Builds a command that runs this executable under `name`, with this setup as its argument.
     pub fn command_for(&self, name: &str) -> anyhow::Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg0(name).arg(serde_json::to_string(self)?);
         Ok(command)
     }
 
-    /// The first exit to be written stands.
+    /// An existing file is never overwritten, so the first exit that is recorded is the one that counts.
     fn write(&self, file: &str, contents: &impl Serialize) -> ExitCode {
         let file = std::fs::File::create_new(self.directory.join(file));
         file.map(|file| serde_json::to_writer(file, contents)).map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS)
@@ -76,8 +76,8 @@ fn given_setup() -> Option<Setup> {
 
 pub fn main() -> ExitCode {
     let Some(setup) = given_setup() else { return ExitCode::FAILURE };
-    // Ctrl-C comes through `fit`.
-    // SAFETY: it takes nothing. gVisor answers it with 0, on which `rustix` would panic.
+    // A new session keeps the terminal's Ctrl-C away from the job. `fit` receives it, and stops the job.
+    // SAFETY: `setsid` takes no arguments. gVisor returns 0 from it, which would make `rustix` panic.
     unsafe { libc::setsid() };
     setup.write(EXIT_FILE, &watch(setup.clone()).unwrap_or_else(|error| Exit::Unstarted(format!("{error:#}"))))
 }
@@ -85,7 +85,7 @@ pub fn main() -> ExitCode {
 pub fn launcher() -> ExitCode {
     let Some(setup) = given_setup() else { return ExitCode::FAILURE };
     let Places { copies, shared_memory, writable, .. } = setup.places.clone();
-    // Should this machine run out all the same, the kernel is to choose the rehearsal.
+    // If this machine runs out of memory anyway, the kernel should kill the rehearsal first.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     if setup.means == Means::Tracing
         && let Err(error) = tracing::enter(&[writable, vec![copies, shared_memory]].concat())
@@ -99,7 +99,7 @@ pub fn launcher() -> ExitCode {
 }
 
 fn watch(mut setup: Setup) -> anyhow::Result<Exit> {
-    // gVisor lacks this. The tracer still knows of every orphan.
+    // gVisor has no subreapers. The tracer still knows of every orphan there.
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
     let link = Link::create()?;
     setup.places.writable.extend(link.directories().filter_map(|it| it.canonicalize().ok()));

@@ -8,16 +8,16 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-/// The stand-in answers to each of these.
+/// The stand-in library is installed under each of these names.
 const LIBRARY_NAMES: [&str; 3] = ["libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1"];
 const MAX_CACHE_BYTES: u64 = 10 << 30;
-/// tmpfs and ramfs.
+/// The magic numbers of tmpfs and ramfs, which keep their files in memory.
 const IN_MEMORY: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
 pub struct Workspace {
     scratch: Scratch,
     shared_memory: Option<Scratch>,
-    /// It has a directory for each kind of thing.
+    /// The cache has one subdirectory for each kind of entry, such as downloads.
     pub cache: PathBuf,
 }
 
@@ -65,7 +65,7 @@ impl Workspace {
         self.scratch.path()
     }
 
-    /// Those to preload.
+    /// Returns the libraries to preload into the job.
     pub fn libraries(&self, has_gpu: bool) -> Vec<PathBuf> {
         let names = has_gpu.then_some(LIBRARY_NAMES[0]).into_iter().chain(["libmemwarden-untraced.so"]);
         names.map(|name| self.path().join(name)).collect()
@@ -96,7 +96,7 @@ fn disk_bytes(path: &Path) -> u64 {
     own.blocks() * 512 + if own.is_dir() { entries(path).map(|it| disk_bytes(&it)).sum() } else { 0 }
 }
 
-/// Keeps the things that were used last.
+/// Deletes the least recently used entries, until the cache is within `max_bytes`.
 fn trim(cache: &Path, max_bytes: u64) {
     let mut things: Vec<_> = entries(cache).flat_map(|kind| entries(&kind)).collect();
     things.sort_by_cached_key(|it| std::cmp::Reverse(it.symlink_metadata().and_then(|it| it.modified()).ok()));

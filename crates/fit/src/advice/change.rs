@@ -40,12 +40,13 @@ pub enum Value {
 /// One or more settings to rehearse together.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Change {
-    /// Each with the words for it. One that is on the command line is changed there, and has no value here.
+    /// Each setting's new value, and the text that describes it to the user. A setting on the command line is changed
+    /// in `command`, and has no value here.
     pub settings: BTreeMap<Setting, (Option<Value>, String)>,
     pub command: Vec<String>,
     pub changes_results: bool,
     pub estimate_bytes: u64,
-    /// It takes this many times the devices.
+    /// The change multiplies the number of devices by this factor.
     pub device_factor: Option<u32>,
 }
 

@@ -6,7 +6,7 @@ use crate::rehearsal::Rehearsal;
 use memwarden_judge::common::engines::{Refusal, Words};
 use memwarden_judge::record::answer::Answer;
 
-/// An engine that takes more than this leaves too little for what it allocates after it has measured.
+/// With a larger share of the device, an engine leaves too little for what it allocates after its profiling run.
 const MAX_SHARE: f64 = 0.95;
 /// A length is advised in whole multiples of this.
 const LENGTH_UNIT: u64 = 1024;
@@ -77,14 +77,14 @@ impl Adviser<'_> {
         Some(Change { device_factor: Some(factor), ..change })
     }
 
-    /// An engine keeps room to sample for a full batch.
+    /// An engine reserves memory to sample tokens for a full batch, so a smaller batch leaves more for the cache.
     fn fewer_requests(&self) -> Option<Change> {
         let fewer = self.engine.max_requests.map(|it| it / 4).filter(|it| *it > 0)?;
         Some(self.change(Setting::MaxRequests, self.words.max_requests, Value::Number(fewer)))
     }
 }
 
-/// They are given in the order in which to try them.
+/// Returns changes to the engine's settings, in the order in which to try them.
 pub fn changes(rehearsal: &Rehearsal, answer: &Answer, command: &[String]) -> Vec<Change> {
     let device = answer.tightest().filter(|it| it.name.is_device() && answer.is_short_of_memory());
     let (Some(engine), Some(serving), Some(device)) = (&rehearsal.engine, &answer.serving, device) else {

@@ -14,7 +14,7 @@ const STATE: [Use; 3] = [Use::Parameters, Use::Gradients, Use::Optimizer];
 /// A sharded job keeps about this share of its weights gathered.
 const GATHERED_SHARE: f64 = 0.1;
 const MIN_STATE_SHARE: f64 = 0.1;
-/// An estimate of a larger batch leaves the rest of the room for the allocator's cache.
+/// The estimate of a larger batch uses this share of the room, and leaves the rest for the allocator's cache.
 const HEADROOM_USED: f64 = 0.9;
 
 impl Adviser<'_> {
@@ -26,13 +26,13 @@ impl Adviser<'_> {
         let need =
             |count: u64| self.saving(state - state * shards / count + self.bytes(&[Use::Cache]), &[]) + gathered as u64;
         let count = (1..8).map(|power| shards << power).find(|count| need(*count) <= self.limit)?;
-        // Where the state is a small part of the need, it is the cache that the figure would save.
+        // If the state is a small part of the need, the estimated saving would come from the cache, and not sharding.
         (state as f64 >= MIN_STATE_SHARE * self.need.need_bytes as f64).then_some(())?;
         let how = if training.optimizer.is_empty() { "spreading the model" } else { "FSDP" };
         Some(Help { change: format!("{how} over {count} devices"), need_bytes: Some(need(count)), ..Help::default() })
     }
 
-    /// The Trainer's own setting is rehearsed instead.
+    /// Advises checkpointing by hand. Under the Hugging Face Trainer, the Trainer's own setting is rehearsed instead.
     fn checkpointing_by_hand(&self) -> Option<Help> {
         let training = &self.rehearsal.training;
         let applies = self.phase.is_training() && !training.optimizer.is_empty() && !training.recomputes;
@@ -43,7 +43,7 @@ impl Adviser<'_> {
         (applies && !self.is_transformers()).then_some(help)
     }
 
-    /// What only the script's author can do.
+    /// Advises a smaller batch or input, for a job in which only an edit by the user can set that.
     fn by_hand(&self) -> Option<Help> {
         let applies =
             matches!(self.phase, Phase::Forward | Phase::Backward | Phase::Evaluation) && !self.is_transformers();
@@ -94,7 +94,8 @@ pub fn headroom(rehearsal: &Rehearsal, answer: &Answer, command: &[String], gpu:
         let flag = flags::find(command, &flags::BATCH_SIZE, known).filter(|it| !it.is_for_evaluation());
         let configured = rehearsal.configured.as_ref().filter(|it| known.is_none_or(|known| known == it.value));
         let now = known.or(flag.as_ref().map(|it| it.value)).or(configured.map(|it| it.value))?;
-        // All but the model's own state is taken to grow with the batch, which errs low. So does leaving a margin.
+        // Everything except the model's own state is assumed to grow with the batch. That assumption and the margin
+        // both make the estimated batch size err on the low side.
         let fixed = need.bill.bytes(&[Use::Parameters, Use::Optimizer, Use::Context]);
         let per_sample = need.need_bytes.checked_sub(fixed)? as f64 / now.max(1) as f64;
         let largest = rounded_down(HEADROOM_USED * need.safe_bytes()?.checked_sub(fixed)? as f64 / per_sample.max(1.0));

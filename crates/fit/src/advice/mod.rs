@@ -1,4 +1,4 @@
-//! What to change so that a job fits, cheapest first, as its framework spells it.
+//! Settings that may make a job fit, cheapest first. Each is named as the job's framework names it.
 
 mod change;
 mod engines;
@@ -26,7 +26,7 @@ struct Adviser<'a> {
     /// The largest need that would surely fit.
     limit: u64,
     phase: Phase,
-    /// Removing its waste would make the job fit.
+    /// Removing the job's wasted memory would be enough to make it fit.
     is_explained: bool,
 }
 
@@ -35,7 +35,7 @@ impl Adviser<'_> {
         self.need.bill.bytes(uses)
     }
 
-    /// The need once this much is saved at the peak. The peaks of the `unchanged` phases then count.
+    /// Estimates the need if `bytes` are saved at the peak. It is at least the peak of each `unchanged` phase.
     fn saving(&self, bytes: u64, unchanged: &[Phase]) -> u64 {
         let peaks = self.rehearsal.peak_on(&self.need.name).into_iter().flat_map(|it| &it.phase_peaks);
         let other = peaks.filter(|it| unchanged.contains(&it.0)).map(|it| it.1 + self.bytes(&[Use::Context])).max();
@@ -47,7 +47,7 @@ impl Adviser<'_> {
         Change { settings, command: self.command.to_vec(), estimate_bytes, ..Change::default() }
     }
 
-    /// A number that may be on the command line, or else is set by the agent.
+    /// Changes a number on the command line if it is given there. Otherwise the agent sets it.
     fn number(&self, setting: Setting, flag: Option<Flag>, new: u64, words: String, estimate: u64) -> Change {
         let mut change = self.change(setting, Value::Number(new), &words, estimate);
         if let Some(flag) = flag {
@@ -64,12 +64,13 @@ impl Adviser<'_> {
     fn expandable_segments(&self) -> Option<Change> {
         let words = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
         let estimate = self.saving(self.bytes(&[Use::Cache]), &[]);
-        // A full device always has some cache, which is no cause where waste is.
+        // A full device always has some cached memory. If waste explains the excess, the cache is not to blame.
         (estimate <= self.limit && !self.is_explained)
             .then(|| self.change(Setting::ExpandableSegments, Value::Flag(true), words, estimate))
     }
 
-    /// The largest divisor of `size` whose share of what scales with it would fit.
+    /// Returns the largest divisor of the batch size `size` that is estimated to fit, with its estimated need. If even
+    /// a batch of 1 is over the limit, the divisor is the one with the lowest estimate.
     fn smaller(&self, size: u64, unchanged: &[Phase]) -> Option<(u64, u64)> {
         let scales = self.bytes(&[Use::Activations, Use::Logits, Use::Temporaries, Use::Other, Use::Cache]);
         let estimate = |new: u64| self.saving((scales as f64 * (1.0 - new as f64 / size as f64)) as u64, unchanged);
@@ -138,7 +139,7 @@ impl Adviser<'_> {
         };
         let mut change =
             self.number(setting, flag(Some(old)).filter(|_| !self.is_transformers()), new, words, estimate);
-        // The agent makes the change, and the user is told where to.
+        // The agent makes the change in the rehearsal, but the advice names the key in the user's own file.
         if let Some((configured, (Some(_), words))) =
             self.rehearsal.configured.as_ref().filter(|it| it.value == old).zip(change.settings.get_mut(&setting))
         {
@@ -197,7 +198,7 @@ impl Adviser<'_> {
 
 fn adviser<'a>(rehearsal: &'a Rehearsal, answer: &'a Answer, command: &'a [String]) -> Option<Adviser<'a>> {
     let need = answer.tightest().filter(|need| need.may_be_over())?;
-    // An engine by itself has only its own settings.
+    // For an inference engine with no trainer beside it, only the engine's own settings apply.
     if need.name.is_device() && answer.serving.as_ref().is_some_and(|it| it.phases.is_empty()) {
         return None;
     }
@@ -217,7 +218,7 @@ fn adviser<'a>(rehearsal: &'a Rehearsal, answer: &'a Answer, command: &'a [Strin
     Some(Adviser { rehearsal, need, command, limit, phase, is_explained })
 }
 
-/// Each would help, though perhaps not enough by itself.
+/// Returns changes to rehearse. Each should help, though perhaps not enough by itself.
 pub fn changes(rehearsal: &Rehearsal, answer: &Answer, command: &[String], gpu: Option<&Gpu>) -> Vec<Change> {
     let for_engine = engines::changes(rehearsal, answer, command);
     let Some(adviser) = adviser(rehearsal, answer, command).filter(|it| !it.leaks()) else { return for_engine };
@@ -234,13 +235,13 @@ pub fn changes(rehearsal: &Rehearsal, answer: &Answer, command: &[String], gpu: 
         ],
     };
     let most = adviser.limit.max(((1.0 - MIN_SAVING) * adviser.need.need_bytes as f64) as u64);
-    // No setting of these makes the weights themselves smaller.
+    // None of these settings makes the weights smaller, so none helps if the weights alone don't fit.
     let can_help = adviser.bytes(&[Use::Parameters, Use::Context]) < adviser.limit;
     for_engine.into_iter().chain(all.into_iter().flatten().filter(|it| can_help && it.estimate_bytes <= most)).collect()
 }
 
 impl Adviser<'_> {
-    /// It keeps something from each step or batch, which no setting of its framework stops.
+    /// Whether the job keeps memory from each step or batch, in a way that no framework setting stops.
     fn leaks(&self) -> bool {
         let phase = self.rehearsal.growing_phase(&self.need.name);
         let matters = self.need.name == PoolId::Host

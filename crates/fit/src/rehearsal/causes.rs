@@ -1,4 +1,4 @@
-//! The waste on the device that decides, as causes and as advice.
+//! Turns the wasted memory on the tightest device into causes and advice.
 
 use super::{Ending, Rehearsal, SiteOf};
 use crate::finding::DevicePeak;
@@ -12,7 +12,7 @@ use memwarden_judge::record::finding::Cause;
 use std::collections::BTreeSet;
 
 const MAX_CAUSES: usize = 3;
-/// Waste whose removal would not make the job fit is told only from this share of the need.
+/// Waste whose removal would not make the job fit is reported only if it is at least this share of the need.
 const MIN_SHARE_IF_NOT_ENOUGH: f64 = 0.1;
 
 /// Finds a cause's line in the user's files, and quotes it.
@@ -23,7 +23,8 @@ fn card(need: &Need) -> Option<u32> {
 }
 
 impl Rehearsal {
-    /// The process that has most on the device that decides. An engine fills a device by design.
+    /// The process with the highest peak on the tightest device. An inference engine fills a device by design, so a job
+    /// with one gives `None`.
     pub fn traced_process(&self, answer: &Answer) -> Option<(u32, &DevicePeak)> {
         let card = card(answer.tightest()?).filter(|_| self.engine.is_none())?;
         let on_card = self.devices.iter().filter(|it| it.0.0 == card);
@@ -42,7 +43,7 @@ impl Rehearsal {
         let works_here = |pid: u32| self.devices.keys().all(|it| allocated(it.0, pid) <= allocated(card, pid));
         let is_stray =
             |(at, pid): (u32, u32)| at == card && pid != own && self.ranks.contains_key(&pid) && !works_here(pid);
-        // A rank may load more here than it ever has on its own device, which is then the card of its number.
+        // A rank may load more onto this card than onto its own. Its own card is then found from its local rank.
         let is_elsewhere = |(at, pid): (u32, u32)| {
             at == card
                 && pid != own
@@ -83,7 +84,7 @@ impl Rehearsal {
             excess,
         };
         let mut found = trace.map(|it| waste::find(it, job)).unwrap_or_default();
-        // What is still to grow goes with the largest holder that grows.
+        // The projected future growth is attributed to the largest holder that grows.
         let projected = need.need_bytes.saturating_sub(need.bill.bytes(&[Use::Context, Use::Cache]) + peak.allocated);
         let growing = found.iter_mut().filter(|it| it.grows).max_by_key(|it| it.frees);
         let projected = growing.map_or(0, |it| (projected, it.frees += projected).0);

@@ -27,7 +27,7 @@ use std::collections::BTreeMap;
 pub struct Target {
     pub gpu: Option<Gpu>,
     pub host_limit: u64,
-    /// It is only this machine's, and the job is bound for another.
+    /// `host_limit` is only this machine's limit, and the job will run on another machine.
     pub is_host_limit_assumed: bool,
 }
 
@@ -48,7 +48,7 @@ impl Held {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Ending {
-    /// It showed enough, or came to its own end.
+    /// The rehearsal had seen enough, or the job ended by itself.
     #[default]
     Complete,
     Failed(String),
@@ -66,7 +66,7 @@ pub struct Rehearsal {
     pub cards: BTreeMap<u32, Held>,
     /// What each context took, by card and process.
     pub contexts: BTreeMap<(u32, u32), Held>,
-    /// The most workspace that cuDNN could have done without, in a slower engine.
+    /// The largest workspace that cuDNN could have avoided by choosing a slower engine.
     pub optional_workspace_bytes: u64,
     /// Calls that the stand-in could not answer.
     pub refused: Vec<String>,
@@ -77,7 +77,7 @@ pub struct Rehearsal {
     pub trainer: Trainer,
     pub configured: Option<Configured>,
     pub engine: Option<Engine>,
-    /// The most of each part that any of its workers has.
+    /// For each part of the engine's memory, the largest figure among its workers.
     pub engine_memory: EngineMemory,
     kv_cache: Option<KvCache>,
     is_served: bool,
@@ -193,7 +193,7 @@ impl Rehearsal {
         self.not_covered.extend((!served.is_command).then(|| "what the command does beside its server".to_owned()));
     }
 
-    /// The job's host memory now and at its highest since the last reading, with its living processes' own bytes.
+    /// Records the job's host memory now, its peak since the last reading, and each living process's own bytes.
     pub fn observe_host(&mut self, now: u64, peak: u64, processes: &BTreeMap<u32, u64>) {
         self.unfilled.retain(|pid, _| processes.contains_key(pid));
         self.are_quiet.retain(|pid, _| processes.contains_key(pid));
@@ -229,7 +229,7 @@ impl Rehearsal {
         self.devices.values().filter(|peak| peak.card == card).max_by_key(|peak| peak.allocated)
     }
 
-    /// An evaluation keeps something of each batch.
+    /// Whether an evaluation keeps memory from each batch.
     pub fn gathers(&self) -> bool {
         self.gathers
     }

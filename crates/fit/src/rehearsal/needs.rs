@@ -15,7 +15,7 @@ pub const DRIVER_HOST_BYTES: u64 = 512 << 20;
 /// The least and the most that this may be.
 const DRIVER_HOST_RANGE: [u64; 2] = [256 << 20, 1 << 30];
 
-/// Growth carried on to the end.
+/// Growth that is projected to the job's last step.
 struct Projection<'a> {
     series: &'a Series,
     rate: f64,
@@ -28,7 +28,7 @@ impl Projection<'_> {
         if self.series.phase == Phase::Evaluation { "batch" } else { "step" }
     }
 
-    /// With what has been seen.
+    /// The whole growth: what the rehearsal saw, plus what is still to come.
     fn whole(&self) -> u64 {
         self.bytes + projection::gain(self.series)
     }
@@ -51,7 +51,7 @@ impl Rehearsal {
         self.projections(card).into_iter().max_by_key(Projection::whole).map(|it| it.series.phase)
     }
 
-    /// The largest for each process and phase.
+    /// Returns the largest projection for each process and phase.
     fn projections(&self, card: Option<u32>) -> Vec<Projection<'_>> {
         let mut largest: BTreeMap<(u32, Phase), Projection> = BTreeMap::new();
         let earlier = self.grown.iter().map(|((pid, _), series)| (pid, series));
@@ -93,7 +93,7 @@ impl Rehearsal {
         }
     }
 
-    /// The findings are those of `card`, which may stand for another.
+    /// The need is worked out from the findings of `card`, which may stand for the card of a rank that did not run.
     pub(super) fn device_need(&self, name: PoolId, card: u32, whole: Held, gpu: &Gpu, site_of: SiteOf) -> Need {
         let held = whole.bytes;
         let peaks = || self.devices.values().filter(|peak| peak.card == card);
@@ -107,7 +107,7 @@ impl Rehearsal {
         let projections = self.projections(Some(card));
         let growth = main.unseen + projections.iter().map(|it| it.bytes).sum::<u64>();
         let cause = projections.iter().max_by_key(|it| it.whole()).filter(|it| it.whole() > held / 100);
-        // A cache that was never under pressure gives way first.
+        // If the device never filled, the allocator would release its cache to make room for the growth.
         let cache = reserved - allocated.min(reserved);
         let cache = if whole.high > gpu.bytes { cache } else { cache.saturating_sub(growth) };
         let context = held - reserved;

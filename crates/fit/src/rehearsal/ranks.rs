@@ -17,12 +17,12 @@ impl Rehearsal {
         ranks
     }
 
-    /// On one node.
+    /// The number of ranks on one node that did not run.
     fn absent_ranks(&self) -> u64 {
         self.representative().map_or(0, |(_, it)| u64::from(it.local).saturating_sub(self.running_ranks().len() as u64))
     }
 
-    /// The absent ranks that are taken to do on the first device what this process does.
+    /// The number of absent ranks that are assumed to use the first device as this process does.
     pub(super) fn ranks_absent_like(&self, pid: u32) -> u64 {
         let stands_for_them = self.representative().is_some_and(|it| it.0 == pid) && self.plan.ranks.is_empty();
         if stands_for_them { self.absent_ranks() } else { 0 }
@@ -33,7 +33,7 @@ impl Rehearsal {
         let Some((pid, rank)) = self.representative() else { return measured };
         let peak = |pid: &u32| self.process_peaks.get(pid).copied().unwrap_or(0);
         let launcher = if self.ranks.contains_key(&rank.launcher) { 0 } else { peak(&rank.launcher) };
-        // A rank's workers are taken to be in proportion to it.
+        // Each rank's workers are assumed to take memory in proportion to the rank's own.
         let share = peak(&pid).max(1) as f64 / self.ranks.keys().map(|it| peak(it).max(1)).sum::<u64>() as f64;
         measured + (measured.saturating_sub(launcher) as f64 * share) as u64 * self.absent_ranks()
     }
@@ -44,7 +44,8 @@ impl Rehearsal {
         let (Some((pid, rank)), absent @ 1..) = (self.representative(), self.absent_ranks()) else { return cards };
         let own = self.devices.iter().filter(|((_, owner), _)| *owner == pid).max_by_key(|(_, it)| it.allocated);
         let Some((own, held)) = own.and_then(|(_, it)| Some((it, *self.cards.get(&it.card)?))) else { return cards };
-        // A rank that touches the first device leaves a context and perhaps tensors there, and so does each like it.
+        // A rank that touches the first device leaves a context there, and perhaps tensors. Each absent rank is assumed
+        // to do the same.
         let stray = self.contexts.get(&(0, pid)).filter(|_| own.card > 0 && self.plan.ranks.is_empty());
         if let Some((context, (_, total))) = stray.zip(cards.get_mut(&0)) {
             let bytes = self.devices.get(&(0, pid)).map_or(0, |it| it.reserved);

@@ -7,11 +7,11 @@ use memwarden_judge::common::size::format_size;
 use memwarden_judge::record::answer::{Answer, Verdict};
 use memwarden_judge::record::bill::Use;
 
-/// Each is a process with its own imports.
+/// No more ranks than this are run, since each is a process with its own imports.
 const MAX_RANKS: usize = 16;
-/// A rehearsal with other guesses need go only this many steps past the last place where one was first made.
+/// A rehearsal with the opposite guesses stops this many steps after the last new guess.
 const STEPS_PAST_GUESS: u64 = 5;
-/// Integers decide a size if the peak rises by this factor with them.
+/// A guessed integer is taken to set a tensor's size if another guess raises the peak by this factor.
 const DECIDING_RISE: f64 = 1.01;
 
 impl Rehearsal {
@@ -21,15 +21,15 @@ impl Rehearsal {
             || (self.lacks_kernels && verdict == Verdict::DoesNotFit)
     }
 
-    /// A large file that the job was given only to read, if it has failed.
+    /// If the job failed for no known reason, returns a large file that it was allowed only to read.
     pub fn file_to_copy(&self) -> Option<&String> {
         let is_explained = self.failure.as_ref().is_some_and(|it| it.is_device_oom || it.lacks_module());
         let is_explained = is_explained || self.refusal().is_some();
         self.uncopied_files.first().filter(|_| matches!(self.ending, Ending::Failed(_)) && !is_explained)
     }
 
-    /// The job was let past the limit, and so never saw an error that it or cuDNN may get over.
-    /// This gives the words for having got over it.
+    /// The job was allowed past the device's limit, so it never saw an out-of-memory error. If the job or cuDNN might
+    /// have recovered from one, this returns the text that describes the recovery.
     pub fn possible_recovery(&self, answer: &Answer) -> Option<&'static str> {
         let need = answer.tightest().filter(|it| it.name.is_device() && it.may_be_over())?;
         // Workspaces of other sizes stay in the cache.
@@ -69,7 +69,8 @@ impl Rehearsal {
         };
         let plan = |kind: &Guessed| {
             let last = self.guesses.iter().filter(|it| it.kind == *kind).map(|it| it.step).max()?;
-            // A branch may have ended the job early. The user's own may have done so much later, as patience does.
+            // A guessed branch may have ended the job early. A branch in the user's own code may have done so many
+            // steps later, as early stopping does.
             let is_users = |it: &Guess| it.kind == *kind && it.is_users;
             let may_have_ended = self.steps.run <= last + STEPS_PAST_GUESS || self.guesses.iter().any(is_users);
             let is_short = *kind == Guessed::Integer || (*kind == Guessed::Branch && !may_have_ended);
@@ -79,7 +80,7 @@ impl Rehearsal {
         kinds.iter().filter_map(plan).collect()
     }
 
-    /// Takes in the answer of a rehearsal that guessed the other way.
+    /// Updates `answer` with the answer of a rehearsal that guessed the other way.
     pub fn weigh(&self, answer: &mut Answer, other: &Rehearsal, theirs: Answer, site_of: SiteOf) {
         let Some(kind) = other.plan.other_guess else { return };
         let place = self.places_of(kind, site_of);

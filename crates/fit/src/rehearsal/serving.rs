@@ -54,8 +54,8 @@ impl Rehearsal {
         Some(most + device.bill.bytes(&[Use::Context]))
     }
 
-    /// The cache takes up any change of the share. It must hold one request, and leave room for the fullest phase
-    /// in which the engine is awake.
+    /// The lowest and highest shares of the device that would work. Any change of the share goes to the KV cache. The
+    /// cache must hold one request, and leave room for the fullest phase in which the engine is awake.
     fn share_range(&self, engine: &Engine, device: &Need) -> Option<[f64; 2]> {
         let (total, safe) = (device.limit_bytes? as f64, device.safe_bytes()? as f64);
         let awake = match device.bill.bytes(&[Use::KvCache]) {

@@ -50,7 +50,8 @@ impl Rehearsal {
         !self.refused_addresses.is_empty() && failure.is_none_or(|it| it.text.to_lowercase().contains("connect"))
     }
 
-    /// The job may have caught the error, and so skipped its real work. NVML does no work, and often refuses too.
+    /// Returns a refused call that rules out a verdict: the job may have caught the error and skipped its real work.
+    /// NVML calls count only if the job failed on one, since they do no work and real drivers often refuse them too.
     pub(super) fn fatal_refusal(&self) -> Option<&String> {
         let has_failed_on_nvml = self.failure.as_ref().is_some_and(|it| it.text.to_lowercase().contains("nvml"));
         self.refused.iter().find(|call| has_failed_on_nvml || !call.starts_with("nvml"))
@@ -70,7 +71,7 @@ impl Rehearsal {
             (Ending::Failed(_) | Ending::Complete, _) if let Some(call) = self.fatal_refusal() => {
                 format!("the stand-in GPU can't answer {call}; try the job on a real one, under `memwarden run`")
             }
-            // A launcher that catches the job's error leaves no word of it here.
+            // If a launcher catches the job's error, the rehearsal gets no report of that error.
             (Ending::Failed(how), None) if self.lacked_a_connection(None) => format!(
                 "the job {how}; see its output above. A rehearsal refused its connection to {}, which may be why",
                 self.refused_addresses[0]
@@ -179,7 +180,7 @@ impl Rehearsal {
             reason = pools.iter().find_map(close_call);
         }
         let device = pools.iter().filter(|it| it.name.is_device()).max_by_key(|it| it.need_bytes);
-        // These reasons stand in place of a pool's need.
+        // These reasons give a verdict directly, without comparing a pool's need with its limit.
         let own_verdict = (self.cannot_run.clone().map(|it| (Verdict::DoesNotFit, it)))
             .or_else(|| self.engine_verdict(device?).filter(|_| reason.is_none() || self.refusal().is_some()));
         let is_over = pools.iter().any(Need::is_over);

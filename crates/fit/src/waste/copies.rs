@@ -1,4 +1,4 @@
-//! Copies that lie beside their originals for a moment, and make the peak.
+//! Short-lived copies that set the peak, because their originals are still allocated.
 
 use super::rule::Saving;
 use super::{Job, Lifetime, Trace, Waste};
@@ -16,7 +16,7 @@ pub fn gathered(trace: &Trace, job: Job) -> Vec<Waste> {
     let summary =
         format!("a save puts {} of copies on the device, beside the originals", format_size(trace.bytes(&blocks)));
     let all = trace.blocks.iter().enumerate().filter(|it| is_gathered(it.1));
-    // One at a time is still needed.
+    // A save still needs one copy at a time, so the largest is not counted as waste.
     let largest = blocks.iter().copied().max_by_key(|at| trace.blocks[*at].bytes);
     let savings = all.filter(|it| Some(it.0) != largest).map(|it| trace.without(it.0));
     vec![Waste::new(words::TRANSIENT_COPY, summary, fix, trace.frames(&blocks)).saving(savings)]
@@ -25,7 +25,7 @@ pub fn gathered(trace: &Trace, job: Job) -> Vec<Waste> {
 /// Tensors that are put on the device only to be copied into the model's weights.
 pub fn staged(trace: &Trace, _: Job) -> Vec<Waste> {
     let target = |it: &Lifetime| trace.copy_of(it).filter(|target| target.purpose() == Some(Use::Parameters));
-    // A checkpoint is copied into weights that are older. A cast makes new and smaller ones.
+    // Loading a checkpoint copies into weights that already exist. A cast makes new and smaller weights.
     let is_copy = |it: &Lifetime| trace.site(it).is_some_and(|it| ["", "aten::copy_"].contains(&&*it.operation));
     let is_spare = |it: &Lifetime| it.purpose == 0 && it.module == 0 && it.phase() != Phase::Optimizer && is_copy(it);
     let loaded = trace.live_where(|it| is_spare(it) && target(it).is_some_and(|target| target.born < it.born));
@@ -38,7 +38,7 @@ pub fn staged(trace: &Trace, _: Job) -> Vec<Waste> {
     let for_cast = Waste::new(words::TRANSIENT_COPY, summary, words::FIX_CAST, trace.frames(&cast));
     let mut savings = Vec::new();
     for (at, it) in trace.like(&cast) {
-        // The smaller weights are there from the start, in place of the larger.
+        // With the fix, the smaller weights would be allocated from the start, in place of the larger ones.
         if let Some(target) = target(it) {
             let saving = trace.smaller_by(at, it.bytes.saturating_sub(target.bytes));
             savings.extend([saving, Saving { from: target.born - 1, bytes: target.bytes, ..saving }]);

@@ -15,7 +15,8 @@ fn in_graphs(trace: &Trace) -> Vec<usize> {
 
 /// Graphs that no backward pass reads.
 pub fn unused(trace: &Trace, job: Job) -> Vec<Waste> {
-    // A sound graph also saves tensors that its backward pass never reads, so none of a call's may have been read.
+    // Even a needed graph saves tensors that its backward pass never reads. So a call's graph counts as unused only if
+    // none of its tensors was read.
     let saved = in_graphs(trace);
     let is_of_a_call = |(at, it): &(usize, &Lifetime)| {
         saved.binary_search(at).is_ok() || (it.module > 0 && it.purpose == 0 && it.phase() == Phase::Forward)
@@ -30,7 +31,7 @@ pub fn unused(trace: &Trace, job: Job) -> Vec<Waste> {
     let name = |it: &Lifetime| trace.likely_holder(it).filter(|it| it.is_users).map(|it| it.name());
     let (mut found, mut rest) = (Vec::new(), Vec::new());
     for (name, blocks) in trace.grouped(&unused, name) {
-        // A loop that calls no module has only its blocks to count passes by.
+        // In a loop that calls no module, each block counts as one pass.
         let count = passes(trace, &blocks, |it| if it.module == 0 { it.born as u32 } else { it.call });
         let Some(name) = name.filter(|_| count >= MIN_PASSES) else {
             rest.extend(blocks);

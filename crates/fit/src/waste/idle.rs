@@ -7,9 +7,9 @@ use memwarden_judge::common::size::format_size;
 use memwarden_judge::diagnosis::waste as words;
 use memwarden_judge::record::bill::Use;
 
-/// A name is blamed as a whole if this share of what it holds is idle.
+/// A variable is reported as a whole if at least this share of what it holds is idle.
 const IDLE_SHARE: f64 = 0.9;
-/// Blocks from one site, and from this many passes, are piling up.
+/// Blocks are accumulating if one site has left them from at least this many passes.
 pub const MIN_PASSES: usize = 4;
 
 /// The most passes that any one site has left blocks from.
@@ -28,7 +28,7 @@ pub fn kept(trace: &Trace, _: Job) -> Vec<Waste> {
         let name = name.filter(|_| count >= MIN_PASSES)?;
         let summary = format!("`{name}` keeps tensors from each pass");
         let waste = Waste::new(words::RETAINED_OBJECTS, summary, words::FIX_KEPT, trace.callers_frames(&blocks));
-        // Each would go to the host by the time that the next pass makes its own.
+        // With the fix, each tensor would be on the host by the time that the next pass makes its own.
         let like: Vec<_> = trace.like(&blocks).map(|it| it.0).collect();
         let mut savings = Vec::new();
         for series in trace.grouped(&like, |it| it.site).into_values() {
@@ -64,7 +64,7 @@ fn is_notable(trace: &Trace, blocks: &[usize]) -> bool {
 /// Tensors that the user's own lines put on the device before the work starts. They may well be needed.
 pub fn resident(trace: &Trace, job: Job) -> Vec<Waste> {
     let Some(start) = trace.blocks.iter().find(|it| it.call > 0).map(|it| it.born) else { return Vec::new() };
-    // Weights that are never named come from a library's lines.
+    // Only the user's lines count, since a library's lines may allocate weights that were never labelled as such.
     let is_users = |it: &Lifetime| {
         trace
             .site(it)
@@ -97,14 +97,15 @@ pub fn gradients(trace: &Trace, job: Job) -> Vec<Waste> {
     vec![waste.saving(all.map(|it| trace.freed_after_use(it)))]
 }
 
-/// The shortest names whose memory is never read again.
+/// Finds variables whose memory is never read again. Each is reported by the shortest path that covers it.
 pub fn unused(trace: &Trace, job: Job) -> Vec<Waste> {
-    // A census comes before the peak, by when a function may have returned.
+    // The census is taken before the peak. A function may have returned by then, so its variables would be gone.
     let is_running = |function: &String| job.peak.frames.iter().any(|it| it.2 == *function);
     let is_named = |it: &Lifetime| {
         trace.holder(it).is_some_and(|it| it.is_users && !it.is_graph && it.function.as_ref().is_none_or(is_running))
     };
-    // Weights in use that were reached by another way may belong to any model, which then must not be moved.
+    // If the census could not tie some weights in use to their model, they may belong to any model. No model is then
+    // safe to move.
     let is_weight = |it: &Lifetime| it.purpose() == Some(Use::Parameters);
     let is_unplaced = |it: &Lifetime| is_weight(it) && !trace.holder(it).is_some_and(|it| it.is_weight);
     let spares_weights = !trace.live_where(|it| is_unplaced(it) && !trace.is_idle(it, job)).is_empty();
@@ -125,7 +126,7 @@ fn descend(trace: &Trace, job: Job, blocks: &[usize], depth: usize, found: &mut 
         let Some(name) = path.map(<[String]>::concat) else { continue };
         let is_idle = |at: &usize| is_wasted(&trace.blocks[*at]) && trace.is_idle(&trace.blocks[*at], job);
         let idle: Vec<_> = blocks.iter().copied().filter(is_idle).collect();
-        // A loop's variable is named for its next value too, which is only being computed at the peak.
+        // A loop's variable is also listed as the holder of its next value, which is still being computed at the peak.
         let newest = trace.grouped(&idle, |it| it.site);
         let is_next = |it: &Lifetime| {
             it.purpose == 0 && newest.get(&it.site).is_some_and(|old| trace.blocks[old[old.len() - 1]].call < it.call)
@@ -155,7 +156,7 @@ fn describe(trace: &Trace, job: Job, name: String, idle: &[usize]) -> Waste {
     let how_far = if is_open { "no later step of the rehearsal reads" } else { "the job never reads again" };
     let summary = format!("`{name}` holds {}{what} that {how_far}", format_size(trace.bytes(idle)));
     let waste = Waste::new(words::UNUSED_MEMORY, summary, fix, trace.callers_frames(idle));
-    // A loop's variable is as idle in each pass. Its line may also make blocks for other holders.
+    // A loop's variable is idle in the same way in every pass. But its line may also make blocks for other holders.
     let newest = idle.iter().map(|at| trace.blocks[*at].call).max();
     let is_its = |(at, it): &(usize, &Lifetime)| {
         idle.binary_search(at).is_ok() || !it.is_live_at(trace.at_peak().born) || Some(it.call) > newest

@@ -15,7 +15,7 @@ const PHASES: [Phase; 8] = {
 };
 const PURPOSES: [Use; 5] = [Use::Parameters, Use::Gradients, Use::Optimizer, Use::EngineWeights, Use::KvCache];
 
-/// The stand-in's file, which ends in empty records.
+/// Parses the stand-in's file of lifetimes, and skips the empty records at its end.
 pub fn parse(bytes: &[u8]) -> Vec<Lifetime> {
     // SAFETY: each chunk has the size of a record, whose fields are all integers.
     let read = |chunk: &[u8]| unsafe { chunk.as_ptr().cast::<Lifetime>().read_unaligned() };

@@ -21,7 +21,7 @@ pub use trace::Trace;
 use rule::MIN_SHARE;
 use std::collections::BTreeSet;
 
-/// The surer rules come first, and a block is put down to only one.
+/// The more certain rules run first, and each block is attributed to only one finding.
 pub fn find(trace: &Trace, job: Job) -> Vec<Waste> {
     let rules = [
         copies::gathered,

@@ -1,4 +1,4 @@
-//! Work that makes far more at once than it is given, and could be done in pieces.
+//! Operations whose results are far larger than their inputs, and that could be done in chunks.
 
 use super::rule::Saving;
 use super::{Job, Lifetime, Trace, Waste};
@@ -8,17 +8,18 @@ use memwarden_judge::diagnosis::waste as words;
 use memwarden_judge::record::devices::{Ineffective, Work};
 use std::collections::BTreeSet;
 
-/// A result dwarfs its inputs from this many times their size. Attention's scores do so from fewer.
+/// A result is oversized if it is at least this many times its inputs. Attention scores have a lower threshold.
 const DWARFING_FACTOR: u64 = 8;
 const SCORES_FACTOR: u64 = 4;
-/// Activations are often many times their inputs, so one that is saved for a backward pass must be far more.
+/// Activations are often many times their inputs, so a result that is saved for backward has a far higher threshold.
 const SAVED_FACTOR: u64 = 64;
-/// What is computed from such a result comes within this many blocks of it, and has its shape in some type.
+/// A tensor counts as computed from an oversized result if it is allocated within this many blocks of it, and has the
+/// same shape. Its dtype may differ, so its size may be any of `TYPE_RATIOS` times the result's.
 const MAX_BLOCKS_AFTER: usize = 12;
 const TYPE_RATIOS: [f64; 4] = [0.25, 0.5, 1.0, 2.0];
 /// The allocator may round a block up by this share.
 const ROUNDING: f64 = 0.03;
-/// With less of the peak than this, it is ordinary work.
+/// An operation that takes less than this share of the peak is not reported.
 const MIN_SHARE: f64 = 0.2;
 const PIECES: [u64; 6] = [2, 4, 8, 16, 32, 64];
 const USUAL_PIECES: u64 = 8;
@@ -36,13 +37,13 @@ impl Trace<'_> {
         later.find(|it| self.operation(it).ends_with("softmax") && has_shape_of(it, product))
     }
 
-    /// They are made by the same function of the same module, so one change there could split both.
+    /// Whether both blocks are made by the same function of the same module, so that one change could split both.
     fn are_neighbours(&self, block: &Lifetime, source: &Lifetime) -> bool {
         let function = |it| self.site(it)?.frames.iter().find(|it| !it.0.contains("/torch/")).map(|it| (&it.0, &it.2));
         block.module == source.module && function(block) == function(source)
     }
 
-    /// The result that this block is, or is computed from.
+    /// Finds the oversized result that this block is computed from, which may be the block itself.
     fn oversized_source(&self, at: usize) -> Option<usize> {
         (at.saturating_sub(MAX_BLOCKS_AFTER)..=at).rev().find(|source| {
             let it = &self.blocks[*source];
@@ -79,7 +80,7 @@ pub fn oversized(trace: &Trace, job: Job) -> Vec<Waste> {
     let Some(live) = sites.into_iter().map(of_site).max_by_key(|it| trace.bytes(it)) else { return Vec::new() };
     let Some(&(at, _)) = sources.iter().find(|it| it.1 == live[0]) else { return Vec::new() };
     let (source, softmax) = (&trace.blocks[at], trace.softmax_of(at));
-    // Gradients have the same sizes, and other passes have the same sites.
+    // The result's gradients are found by their sizes, and its copies in other passes by their sites.
     let sizes: BTreeSet<_> = live.iter().map(|at| trace.blocks[*at].bytes).chain([source.bytes]).collect();
     let sites: BTreeSet<_> = live.iter().map(|at| trace.blocks[*at].site).chain([source.site]).collect();
     let is_alike = |it: &Lifetime| {

@@ -39,7 +39,7 @@ impl Trace<'_> {
         let savings = || waste.iter().flat_map(|it| &it.savings);
         let window = self.worst_step();
         let (first, last) = (self.blocks[window.start].born, self.blocks[window.end - 1].born);
-        // Each moment is the highest of its stretch, so that no peak is lost.
+        // Each point of the chart is the highest level in its interval, so that no peak is lost.
         let stretches = self.blocks[window.clone()].chunks(window.len().div_ceil(MAX_MOMENTS));
         let moments: Vec<_> = stretches.filter_map(|it| it.iter().max_by_key(|it| it.level)).collect();
         let during = |from: u64, until: u64| {

@@ -9,7 +9,7 @@ use memwarden_judge::record::finding::CauseKind;
 /// Less than this share of the peak is not worth a change.
 pub const MIN_SHARE: f64 = 0.02;
 
-/// For the times after `from`, up to `until`, a block takes this much less.
+/// A block would take `bytes` less, from just after the time `from` up to the time `until`.
 #[derive(Clone, Copy)]
 pub struct Saving {
     pub block: usize,
@@ -25,7 +25,7 @@ pub struct Waste {
     pub holder: Option<String>,
     /// Where its blocks are made.
     pub frames: Frames,
-    /// It is added to with each pass, so its line is the one that adds to its holder.
+    /// The waste grows with each pass, so the line to report is the one that adds to its holder.
     pub grows: bool,
     pub changes_results: bool,
     /// How much lower the peak would be without it.
@@ -39,7 +39,7 @@ pub struct Job<'a> {
     pub peak: &'a DevicePeak,
     /// The rehearsal went on to the script's end.
     pub is_complete: bool,
-    /// A library moves its weights and gradients by means that the trace doesn't show.
+    /// A sharding library moves the job's weights and gradients in ways that the trace doesn't show.
     pub is_sharded: bool,
     pub ineffective: Option<Ineffective>,
     /// How much lower the peak must be for the job to fit.

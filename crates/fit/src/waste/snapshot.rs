@@ -13,7 +13,7 @@ pub struct Snapshot<'a> {
     device_traces: Vec<Vec<Entry<'a>>>,
 }
 
-/// The viewer reads no integer of over eight bytes, which an unsigned one is pickled as.
+/// The integers are signed, since an unsigned one is pickled in over eight bytes, which the viewer can't read.
 #[derive(Serialize)]
 struct Entry<'a> {
     action: &'static str,

@@ -1,15 +1,16 @@
-//! One process's blocks on one card, in the order of their births.
+//! One process's blocks on one card, in the order of their allocation.
 
 use super::rule::Saving;
 use super::{Job, Lifetime};
 use crate::finding::{BlockHolder, BlockNotes, BlockSite, Frames};
 use std::collections::BTreeMap;
 
-/// The peak is taken where the level first comes this close to it, so that the most of the trace lies after it.
+/// The peak is placed where memory first reaches this share of its highest level. That leaves as much of the trace as
+/// possible after the peak.
 const NEAR_PEAK: f64 = 0.995;
-/// A trace whose highest level is further below the allocator's peak was cut off before it.
+/// A trace that stays below this share of the allocator's peak was cut off before the peak.
 const MIN_SHARE_OF_PEAK: f64 = 0.95;
-/// In a rehearsal that was left early, a block must have gone unused for this many steps.
+/// If the rehearsal stopped early, a block counts as idle only after this many steps without a use.
 const MIN_IDLE_STEPS: u32 = 2;
 
 pub struct Trace<'a> {
@@ -20,7 +21,8 @@ pub struct Trace<'a> {
     /// The block that made the peak, and those that were live then.
     pub(super) peak: usize,
     pub(super) live: Vec<usize>,
-    /// A census samples, and comes before the peak. A block that it missed is held like the others from its site.
+    /// The holder of each site's blocks. A census only samples, and is taken before the peak, so it misses blocks. A
+    /// missed block is assumed to have the same holder as the others from its site.
     site_holders: BTreeMap<u32, u32>,
 }
 
@@ -34,7 +36,7 @@ impl<'a> Trace<'a> {
         let peak = blocks.iter().position(|it| it.level as f64 >= NEAR_PEAK * highest)?;
         let live: Vec<_> = (0..=peak).filter(|at| blocks[*at].is_live_at(blocks[peak].born)).collect();
         let named = live.iter().map(|at| &blocks[*at]).filter(|it| it.holder > 0 && it.site > 0);
-        // The oldest is the likeliest to have reached its final holder.
+        // A site's oldest block is the likeliest to have reached its final holder.
         let site_holders = named.rev().map(|it| (it.site, it.holder)).collect();
         let trace = Self { blocks, notes, replays, peak, live, site_holders };
         Some(trace).filter(|_| highest >= MIN_SHARE_OF_PEAK * peak_bytes as f64)
@@ -76,7 +78,7 @@ impl<'a> Trace<'a> {
         self.main_site(blocks).map(|it| it.frames.clone()).unwrap_or_default()
     }
 
-    /// Those of the line that called the model.
+    /// The frames from the line that called the model outwards.
     pub(super) fn callers_frames(&self, blocks: &[usize]) -> Frames {
         self.main_site(blocks).and_then(|it| it.frames.get(it.within_call..)).unwrap_or_default().to_vec()
     }
@@ -89,7 +91,8 @@ impl<'a> Trace<'a> {
         self.holder(block).or_else(|| self.holder(&Lifetime { holder: *self.site_holders.get(&block.site)?, ..*block }))
     }
 
-    /// With the replays of any real run that may have read it.
+    /// The time of the block's last use. A replay counts as a use if the real run that it repeats may have read the
+    /// block.
     pub(super) fn last_use(&self, block: &Lifetime) -> u64 {
         let runs = self.replays[self.replays.partition_point(|it| it.0 < block.born)..].iter();
         runs.take_while(|it| it.0 <= block.used).map(|it| it.1).fold(block.used, u64::max).min(block.freed)
