@@ -27,7 +27,7 @@ pub fn need(need: &Need) -> String {
     }
 }
 
-/// `None` where it would show the same size at both ends.
+/// Describes the range of a need. It is `None` if the need is only a lower bound, or if both ends would read the same.
 fn range(need: &Need) -> Option<String> {
     let [low, high] = need.range_bytes.filter(|_| !need.at_least)?.map(format_size);
     (low != high).then(|| format!("{low} to {high}, since what the driver and its libraries take is estimated"))
@@ -107,7 +107,7 @@ pub fn findings(answer: &Answer) -> Message {
         return message;
     }
     message.details.extend(answer.serving.iter().flat_map(serving::details));
-    // An engine by itself fills its share of each device, whatever it needs.
+    // An inference engine with no trainer beside it fills its share of each device, whatever it needs.
     let is_filled = |need: &Need| {
         let is_alone = |it: &Serving| it.phases.is_empty() && (it.is_short || !answer.is_short_of_memory());
         need.name.is_device() && answer.serving.as_ref().is_some_and(is_alone)

@@ -1,4 +1,4 @@
-//! Hearing of each block from PyTorch's allocator, and telling the agent what was live at the peak.
+//! Records each block of PyTorch's allocator, and tells the agent which blocks were live at the peak.
 
 use super::trace::{self, Block, PHASES, SHARED, Shared};
 use crate::{context, system};
@@ -107,7 +107,7 @@ struct Figures {
     phase_peaks: [u64; PHASES],
 }
 
-/// Says whether there is such a device, or one after it, in use.
+/// Writes a device's figures to `out`. Returns false if neither that device nor a later one is in use.
 #[unsafe(no_mangle)]
 extern "C" fn memwarden_figures(index: usize, out: &mut Figures) -> bool {
     let trace = trace::lock();
@@ -152,7 +152,7 @@ extern "C" fn memwarden_name(address: usize, purpose: u8, spared_module: u32) {
     }
 }
 
-/// Zero for an address on the host.
+/// Returns the serial number of the block at an address, or zero for an address on the host.
 #[unsafe(no_mangle)]
 extern "C" fn memwarden_serial(address: usize) -> u64 {
     trace::lock().block_at(address).map_or(0, |it| it.serial)

@@ -1,4 +1,4 @@
-//! Keeping operations out of Python where it has nothing to do.
+//! Keeps an operation from calling into Python when the agent has nothing to do for it.
 //!
 //! The agent registers a Python kernel for each operation, at the `BackendSelect` key. Most operations have an input
 //! of unknown value, and need only PyTorch's own kernel. So the Python kernel's entry in the operation's dispatch table
@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The tag of a `c10::IValue` that holds a tensor.
 const TENSOR: u32 = 1;
-/// The sizes of storages that the agent may leave unfilled on the host. A larger one is its own view of a device.
+/// The sizes of host storages that the agent may leave unfilled. A larger one is the agent's view of device memory.
 const UNFILLED_BYTES: std::ops::Range<usize> = 1 << 20..1 << 50;
 
 #[repr(C)]
@@ -30,7 +30,7 @@ struct Stack {
     end: *const IValue,
 }
 
-/// Its functor, the operation's handle, the dispatch keys and the stack. It may throw.
+/// A boxed kernel. It takes its functor, the operation's handle, the dispatch keys and the stack. It may throw.
 type Kernel = extern "C-unwind" fn(usize, *const usize, u64, *mut Stack);
 
 #[repr(C)]
@@ -42,7 +42,7 @@ struct Slot {
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Layout {
-    /// Where an operation's entry has the slots of these keys.
+    /// The offsets of the `BackendSelect`, CPU and CUDA slots within an operation's dispatcher entry.
     own_slot: usize,
     cpu_slot: usize,
     cuda_slot: usize,
@@ -50,14 +50,14 @@ struct Layout {
     own_key: u64,
     cpu_keys: u64,
     cuda_keys: u64,
-    /// Where a tensor has its storage, and a storage its address and its size.
+    /// The offset of the storage within a tensor, and of the address and the size within a storage.
     storage: usize,
     address: usize,
     size: usize,
-    /// Where a tensor has the byte that gives its type, and that byte for a mask.
+    /// The offset of the dtype byte within a tensor, and that byte's value for a boolean mask.
     element_type: usize,
     mask_type: usize,
-    /// No larger storage is given values that follow from no input.
+    /// The agent computes values that depend on no input only for storages up to this size.
     max_kept_bytes: usize,
 }
 
@@ -157,7 +157,7 @@ extern "C-unwind" fn filter<const RULE: u8, const ON_HOST: bool>(
     for (address, _) in next.into_iter().flat_map(|_| storages()) {
         trace.block_at(address).into_iter().for_each(|block| block.value = Value::Unknown);
     }
-    // Only a copy has that rule.
+    // Only copy operations have the rule `IF_KNOWN_OR_ON_HOST`.
     uses::end_operation(&mut trace, start, &inputs, RULE == IF_KNOWN_OR_ON_HOST);
     if OPERATIONS.get() == 1 && trace.lifetimes.awaits_site() {
         drop(trace);
@@ -170,7 +170,7 @@ extern "C" fn memwarden_set_layout(layout: &Layout, python: Kernel) {
     let _ = SETUP.set((*layout, python));
 }
 
-/// With `on_host`, Python also sees the operation on a large tensor of the host's.
+/// Installs the filter for one operation. With `on_host`, Python also sees the operation on large host tensors.
 #[unsafe(no_mangle)]
 extern "C" fn memwarden_filter(entry: usize, rule: u8, on_host: bool) {
     fn pick<const RULE: u8>(on_host: bool) -> Kernel {

@@ -2,7 +2,8 @@
 
 /// Times are counts of the process's allocations. Sites, holders and modules go by the agent's own numbers, from 1.
 ///
-/// A record with no bytes is of replayed work: whatever the real run that began at `born` read was read again at `used`.
+/// A record with no bytes stands for replayed work. Its real run began at `born`, and whatever that run read counts as
+/// read again at `used`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub struct Lifetime {
@@ -13,16 +14,16 @@ pub struct Lifetime {
     pub used: u64,
     /// `u64::MAX` while it lives.
     pub freed: u64,
-    /// All that the process had allocated on the card once this block was. What replayed work would hold is left out.
+    /// The process's total on the card just after this allocation. It leaves out what replayed work would hold.
     pub level: u64,
     /// The size of the inputs of the operation that made it; zero if that is not known.
     pub input_bytes: u64,
-    /// If its last use was to be copied on the device, the birth of the block that it was copied to.
+    /// If the block's last use was a copy on the device, this is the `born` of the block that it was copied to.
     pub copied_to: u64,
     pub site: u32,
     pub holder: u32,
     pub module: u32,
-    /// The outermost calls of modules, and the training steps, that came before it.
+    /// How many outermost module calls, and how many training steps, came before this block.
     pub call: u32,
     pub step: u32,
     pub card: u8,

@@ -12,14 +12,14 @@ use std::num::NonZeroU32;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// Smaller blocks are many, and seldom add up to much.
+/// Smaller blocks get no record, since they are many and seldom add up to much.
 pub const MIN_BYTES: u64 = 64 << 10;
 /// Later blocks get no record.
 const MAX_RECORDS: usize = 400 * RECORDS_PER_WRITE;
 const RECORDS_PER_WRITE: usize = 1024;
 const MAP_SHARED: i32 = 0x1;
 
-/// A fork shares the mapping, and frees tensors that its parent still has.
+/// A forked child must not write records: it shares the mapping, and frees tensors that its parent still has.
 static IS_FORK: AtomicBool = AtomicBool::new(false);
 
 /// A record's place in the file, from 1.
@@ -27,7 +27,7 @@ pub type Number = NonZeroU32;
 
 #[derive(Default)]
 pub struct Lifetimes {
-    /// Zero until it is opened.
+    /// The address of the mapping. It is zero until the file is opened.
     address: usize,
     count: usize,
     /// The records before this one have been given their sites.
@@ -49,7 +49,7 @@ impl Lifetimes {
         extern "C" fn note_fork() {
             IS_FORK.store(true, Relaxed);
         }
-        // A process that has replaced itself finds its earlier file.
+        // The file is emptied, since a process that has called `exec` finds its earlier records there.
         let Ok(file) = file().and_then(|it| it.set_len(0).map(|()| it)) else { return };
         let bytes = MAX_RECORDS * size_of::<Lifetime>();
         // SAFETY: this makes a new mapping, and only the part that `add` has written is ever touched.
@@ -71,7 +71,7 @@ impl Lifetimes {
         if self.address == 0 || self.count == MAX_RECORDS || IS_FORK.load(Relaxed) {
             return None;
         }
-        // A write fails on a full disk, where a store to a hole in the mapping would end the job.
+        // The file is extended by writing. On a full disk that only fails, but a store to a hole would kill the job.
         if self.count.is_multiple_of(RECORDS_PER_WRITE) {
             file().and_then(|mut it| it.write_all(&vec![0; RECORDS_PER_WRITE * size_of::<Lifetime>()])).ok()?;
         }
@@ -97,7 +97,7 @@ impl Lifetimes {
         self.records().iter_mut().skip(first).for_each(|it| it.site = site);
     }
 
-    /// The work that really ran from `since` on has been skipped `now`.
+    /// Records that the work which really ran from the time `since` was replayed at the time `now`.
     pub fn replay(&mut self, since: u64, now: u64) {
         let number =
             self.replays.get(&since).copied().or_else(|| self.add(Lifetime { born: since, ..Lifetime::default() }));

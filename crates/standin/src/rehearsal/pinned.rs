@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 /// The agent does not see writes to a block this small, so it is really held.
 const MAX_HELD_BYTES: usize = 1 << 20;
 
-/// Each block's address and size, and its address and zero when it is freed.
+/// The changes that the agent has yet to read. Each is a block's address and size. A size of zero means it was freed.
 fn changes() -> MutexGuard<'static, VecDeque<[usize; 2]>> {
     static CHANGES: Mutex<VecDeque<[usize; 2]>> = Mutex::new(VecDeque::new());
     CHANGES.lock().unwrap_or_else(|poisoned| poisoned.into_inner())

@@ -1,8 +1,8 @@
 //! The memory that replayed work would have taken.
 //!
-//! A real run of a call leaves a record: the level at its start, at its end, and the highest until its step ended. A
-//! replay from a higher start would have peaked higher by as much. Where that passes the real peak by more than a
-//! little, the call must really run, so that the allocator has its say.
+//! A real run of a call records three levels of memory: at its start, at its end, and the highest until its step ended.
+//! A replay that starts higher is assumed to peak higher by the same amount. If that would pass the real peak by more
+//! than a little, the call must really run, so that the real allocator decides what it takes.
 
 use super::trace::{self, Device, Trace};
 use std::collections::BTreeMap;
@@ -31,14 +31,14 @@ struct Run {
     start: Levels,
     end: Levels,
     highest: Levels,
-    /// The highest before the same call came again within its step. Later levels include that call's own memory.
+    /// The highest level before the same call came again in this step. Later levels include the second call's memory.
     highest_alone: Option<Levels>,
 }
 
 #[derive(Default)]
 struct Runs {
     all: BTreeMap<u64, Run>,
-    /// Those whose step goes on.
+    /// The runs whose step has not ended yet.
     open: Vec<u64>,
     /// Where the replay that is under way began.
     replay_start: Levels,
@@ -69,7 +69,8 @@ impl Runs {
         self.open.retain(|it| id.is_some_and(|id| id != *it));
     }
 
-    /// `scale` is the call's size as a multiple of the one that ran. A smaller one says nothing of the peak.
+    /// Returns whether the call may be replayed. `scale` is its size as a multiple of the call that really ran. A
+    /// smaller call never raises the recorded peak.
     fn replay(&mut self, trace: &mut Trace, id: u64, scale: f64) -> bool {
         self.update_open(trace);
         let (Some(run), now) = (self.all.get_mut(&id), Levels::of(trace)) else { return false };
@@ -101,7 +102,7 @@ impl Runs {
         is_covered
     }
 
-    /// Holds what the real run left behind, times `scale`, beyond what the replay has allocated.
+    /// Counts as held what the real run left allocated, times `scale`, less what the replay has itself allocated.
     fn hold(&mut self, trace: &mut Trace, id: u64, scale: f64) -> u64 {
         let Some(run) = self.all.get(&id) else { return 0 };
         let mut held = Vec::new();

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard};
 
 pub const PHASES: usize = 8;
 
-/// Words that the agent reads and writes in place, since a call through `ctypes` costs more than a module's lookup.
+/// The agent reads and writes these in place, since a call through `ctypes` costs more than looking up a module.
 #[repr(C)]
 pub struct Shared {
     /// What the job is doing, by the agent's own numbers.
@@ -45,7 +45,7 @@ pub enum Value {
     #[expect(dead_code, reason = "only the agent sets it")]
     Guessed,
     True,
-    /// True, and all one constant, as in a buffer that waits for a kernel's results.
+    /// The values are true and all equal, as in a buffer that was filled before a kernel writes to it.
     Filled,
 }
 
@@ -76,7 +76,7 @@ pub struct Device {
     pub held: u64,
     /// The highest level since `replay` last took it.
     pub recent: u64,
-    /// The peak of a job that had skipped nothing, and how much of that replayed graphs would have held.
+    /// The peak that the job would reach with no replays, and the part of it that replayed graphs would hold.
     pub whole_peak: u64,
     pub held_at_peak: u64,
 }

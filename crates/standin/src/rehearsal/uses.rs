@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// `labels.py` has the same number.
 const BACKWARD: u64 = 2;
 
-/// It is given the entry of the operation that has just ended.
+/// The agent's callback. It is given the dispatcher entry of the operation that has just ended.
 static ON_BLOCKS: OnceLock<extern "C" fn(usize)> = OnceLock::new();
 thread_local!(static IS_AGENTS_THREAD: Cell<bool> = const { Cell::new(false) });
 
@@ -18,7 +18,7 @@ impl Trace {
         let (number, now) = (self.block_at(address).and_then(|it| it.lifetime), self.serial);
         if let Some(it) = self.lifetimes.get(number) {
             (it.used, it.copied_to) = (now, 0);
-            // Autograd has a thread of its own, which shows a backward pass that compiled code has started.
+            // Autograd has its own thread. A use on another thread reveals a backward pass that compiled code started.
             it.in_backward |= u8::from(SHARED.phase.load(Relaxed) == BACKWARD || !IS_AGENTS_THREAD.get());
         }
     }
@@ -39,7 +39,8 @@ pub fn end_operation(trace: &mut Trace, start: u64, inputs: &[(usize, usize)], i
     }
 }
 
-/// The job is still on the operation's line. No lock may be held, since the agent takes the GIL.
+/// Asks the agent for the operation's line, while the job is still on it. No lock may be held, since the agent takes
+/// the GIL.
 pub fn ask_for_site(operation: usize) {
     ON_BLOCKS.get().into_iter().for_each(|on_blocks| on_blocks(operation));
 }
@@ -52,7 +53,8 @@ extern "C" fn memwarden_keep_lifetimes(on_blocks: extern "C" fn(usize)) {
     }
 }
 
-/// Within an operation, the filter will ask for the site itself, and knows the operation.
+/// Whether any block lacks a site. It is false within an operation, since the filter will then ask for the site itself,
+/// and can name the operation too.
 #[unsafe(no_mangle)]
 extern "C" fn memwarden_awaits_site() -> bool {
     OPERATIONS.get() == 0 && trace::lock().lifetimes.awaits_site()

@@ -25,7 +25,7 @@ extern "C" fn memwarden_set_value(address: usize, value: Value) {
     trace::lock().block_at(address).into_iter().for_each(|block| block.value = value);
 }
 
-/// For a collective, whose results are as good as its inputs if they were really copied.
+/// Marks a collective's output. It is as trustworthy as the input if it was really copied, and unknown otherwise.
 pub fn pass_on(from: usize, to: usize, is_copied: bool) {
     if from != to {
         memwarden_set_value(to, if is_copied { memwarden_value(from).min(Value::True) } else { Value::Unknown });
@@ -35,7 +35,7 @@ pub fn pass_on(from: usize, to: usize, is_copied: bool) {
 /// A kernel of Triton's or of an extension may write to any block that it is given. Its outputs are either new, and so
 /// unknown already, or were filled with a constant for it. Those become unknown here.
 ///
-/// CUDA does not say how many parameters there are. Launchers keep them on the stack, so that much is safe to read.
+/// CUDA does not say how many parameters there are. Launchers keep them on the stack, so only the stack is read.
 pub fn on_launch(parameters: usize) {
     if OPERATIONS.get() > 0 {
         return;

@@ -85,7 +85,7 @@ class Chart {
     return shown.span[0] + Math.max(0, Math.min(1, share)) * (shown.span[1] - shown.span[0]);
   }
 
-  // About the reading, or else the highest peak in sight, which is what a reader zooms in for.
+  // Zooms around the cursor. With no cursor, it zooms around the highest visible peak, which readers want to see.
   zoomBy(factor) {
     zoomAround(this.reading ?? this.highestAt() ?? (shown.span[0] + shown.span[1]) / 2, factor);
   }
@@ -106,7 +106,7 @@ class Chart {
     this.svg.replaceChildren();
     const box = [this.width + MARGIN.left + MARGIN.right, this.height + MARGIN.top + MARGIN.bottom];
     this.svg.setAttribute("height", box[1]);
-    // Paper is narrower than the screen that the chart was drawn for.
+    // The viewBox lets the chart shrink when printed, since paper is narrower than the screen.
     this.svg.setAttribute("viewBox", `0 0 ${box.join(" ")}`);
     this.legend = this.section.querySelector(".legend");
     this.legend.replaceChildren();
@@ -165,7 +165,7 @@ class Chart {
     return indices.map((index) => `${this.x(this.times[series.times][index]).toFixed(1)},${this.y(value(index)).toFixed(1)}`);
   }
 
-  // Processes are read less often than the pool, and the line between two readings must not rise above its peaks.
+  // Processes are sampled less often than the pool. Their bands are clipped, so that they never rise above its line.
   beneathPeaks(bands, lines, traces) {
     const n = lines.findIndex((series) => series.shape === "line");
     if (!bands.length || n < 0 || bands[0].times === lines[n].times) return this.area;
@@ -212,7 +212,7 @@ class Chart {
     if (this.forecasts.length) this.key("forecast, as it stood", "line", { class: "forecast" });
   }
 
-  // Labels take two rows. One that finds no room is left to the hover and to the list.
+  // Labels take two rows. An event whose label has no room is shown only in the tooltip and the list of events.
   drawEvents() {
     const taken = [[], []];
     const visible = data.events.filter(({ t }) => t >= shown.span[0] && t <= shown.span[1]);
@@ -228,7 +228,7 @@ class Chart {
     }
   }
 
-  // The highest within `reach` of a time, or else the nearest.
+  // Returns each series' highest value within `reach` of a time, or else its nearest value.
   figuresAt(t, reach) {
     const figures = this.drawn.reverse().flatMap(({ name, shape, times, values }) => {
       const at = this.times[times];
@@ -240,7 +240,7 @@ class Chart {
       const isThere = index < at.length && isSampled && (shape !== "dots" || Math.abs(at[index] - t) < 6 * reach);
       return isThere ? [{ name, shape, times, value: values[index] }] : [];
     });
-    // Processes are read less often than the pool. Parts that come to more than the whole are of another moment.
+    // Processes are sampled less often than the pool. If they add up to more than the pool, their samples are stale.
     const peak = figures.find((it) => it.shape === "line");
     const parts = figures.filter((it) => it.shape === "band" && it.times !== peak?.times);
     const areStale = parts.reduce((sum, it) => sum + it.value - 1, 0) > peak?.value;
@@ -263,7 +263,7 @@ class Chart {
     const pixel = (shown.span[1] - shown.span[0]) / this.width;
     const distance = (event) => Math.abs(event.t - t);
     const events = data.events.filter((it) => distance(it) < 6 * pixel).slice(-4);
-    // On a mark, the time and the step are those of the list of events.
+    // On an event's mark, the tooltip shows the same time and step as the list of events.
     const mark = events.reduce((best, it) => (best && distance(best) <= distance(it) ? best : it), null);
     const kill = events.find((it) => it.kind === "killed");
     const isPast = !mark && t > data.duration + 2 * pixel;
@@ -275,7 +275,7 @@ class Chart {
     else rows.push(...figures.map(({ name, value }) => `${name}: ${size(value * this.unit)}`));
     rows.push(...events.map((it) => it.text));
     Object.assign(this.tip, { textContent: rows.join("\n"), hidden: false });
-    // The reading lies below the plot, so that it hides none of it.
+    // The tooltip goes below the plot, so that it hides none of the plot.
     const x = this.x(t);
     const top = this.svg.getBoundingClientRect().bottom - this.section.getBoundingClientRect().top;
     const left = Math.min(x - this.tip.offsetWidth / 2, this.section.clientWidth - this.tip.offsetWidth);
@@ -292,7 +292,7 @@ class Chart {
     for (const end of ["x1", "x2"]) this.cursor.setAttribute(end, 0);
   }
 
-  // The first key reads the highest peak. At an edge, the chart moves along.
+  // The first key press puts the cursor on the highest peak. At an edge, the chart scrolls.
   moveReading(direction) {
     const [from, to] = shown.span;
     const next = this.reading === null ? (this.highestAt() ?? from) : this.reading + direction * KEY_STEP * (to - from);
@@ -317,7 +317,7 @@ class Chart {
       else this.tip.scrollIntoView({ block: "nearest" });
     };
     svg.onpointerleave = svg.onpointercancel = (event) => {
-      // A finger leaves as it lifts, and its reading should stay.
+      // Lifting a finger fires `pointerleave`, but the tooltip should stay.
       if (event.type === "pointerleave" && event.pointerType === "touch") return;
       this.close();
     };

@@ -11,7 +11,7 @@ function size(bytes) {
   return `${value.toFixed(decimals)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power]}`;
 }
 
-// A time, as finely as `grain` seconds call for.
+// Formats a time to a precision of about `grain` seconds.
 function formatTime(t, grain) {
   const decimals = Math.min(3, Math.max(0, Math.ceil(-Math.log10(grain))));
   let rest = decimals ? Number(t.toFixed(decimals)) : Math.round(t);
@@ -58,7 +58,7 @@ function timeTicks(from, to, count) {
   return multiples(from, to, gap).map((t) => [t, formatTime(t, gap)]);
 }
 
-// Round steps, each where the job reached it. A restart that goes back to a save repeats some.
+// Places ticks at round step numbers, at the times when the job reached them. A restart from a save repeats some.
 function stepTicks(from, to, count) {
   const seen = data.steps.slice(Math.max(0, after(stepTimes, from) - 1), after(stepTimes, to) + 1);
   const pairs = seen.slice(1).map((later, index) => [...seen[index], ...later]).filter((it) => it[3] > it[1]);
@@ -73,7 +73,7 @@ function stepTicks(from, to, count) {
       if (!ticks.length || t - ticks.at(-1)[0] > (to - from) / count / 2) ticks.push([t, step.toLocaleString("en")]);
     }
   }
-  // Within one long step, or after the last, no step begins.
+  // No step begins within one long step, or after the last. One tick in the middle then names the current step.
   const [middle, step] = [(from + to) / 2, stepAt((from + to) / 2)];
   return ticks.length || step === null ? ticks : [[middle, step.toLocaleString("en")]];
 }
