@@ -16,12 +16,12 @@ from ..progress import steps
 from ..progress.steps import count
 
 TRAINER_MODULES: tuple[str, ...] = ()
-# A job that makes a new optimizer for every step never repeats one, so a step ends after this many.
+# A job that makes a new optimizer for every step never repeats one, so a step also ends after this many optimizers.
 MAX_OPTIMIZERS_PER_STEP = 8
 # Adam keeps two moments for each trained parameter.
 OPTIMIZER_STATES = 2
 
-# Workers start again with each epoch.
+# Workers start again with each epoch, so each loader's settings are reported only once.
 _reported_loaders: set[tuple[int, int]] = set()
 
 
@@ -43,11 +43,11 @@ def _hook_optimizers(module: ModuleType) -> None:
     torch = sys.modules["torch"]
 
     def after_step(optimizer: object, args: object, kwargs: object) -> None:
-        # Traced into a compiled step, the count would break the graph or recompile it each time.
+        # If Dynamo traced this counter into a compiled step, it would break the graph or force a recompile each time.
         compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None)
         if (compiling is not None and compiling()) or count.trainer_counts:
             return
-        # A step leaves the caches cold, so each call that is saved here is worth microseconds.
+        # This fast path avoids function calls. A step leaves the CPU's caches cold, so each call costs microseconds.
         if id(optimizer) == count.sole_optimizer and monotonic() < count.next_poll:
             count.step += 1
             count.unsent = True

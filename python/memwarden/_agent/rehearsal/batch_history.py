@@ -9,7 +9,8 @@ from . import longest_batch, series, state
 from .arguments import NotReplayable
 from .templates import Template
 
-# Copies are served after this many batches with none larger: where their sizes are explained, and where not.
+# Copies are served after this many batches with none larger. The first count applies if the survey of the data set
+# explains the batches' sizes, and the second if it does not.
 STEADY_BATCHES, VARIED_BATCHES = 4, 32
 # A device's level may creep by this much for each batch, as it does where a job keeps its losses.
 DEVICE_NOISE_BYTES = 16 << 10
@@ -26,14 +27,14 @@ class BatchHistory:
         self.loaded_at = 0
         self.host: list[int] = []
         self.levels: list[int] = []
-        # By their tensors' shapes, each with the number of samples in it.
+        # Templates of batches, keyed by their tensors' shapes. Each comes with its number of samples.
         self.templates: dict[tuple[int, ...], tuple[int | None, Template]] = {}
         self.largest = self.since_largest = self.loaded = 0
         self.is_copyable, self.is_copied = True, False
         self.steady_at: int | None = None
 
     def observe(self, batch: Any, samples: int | None, is_usual: bool) -> None:
-        """`is_usual` is for a batch that comes before the longest."""
+        """Records a loaded batch. `is_usual` marks an ordinary one, in a training pass that awaits its longest."""
         self.loaded += 1
         self.host = [*self.host[-4:], series.host_bytes()]
         try:
@@ -63,13 +64,13 @@ class BatchHistory:
             return True
         longest, is_conclusive = self.survey or ([], False)
         is_varied = len(self.templates) > self._explained()
-        # Only a training is given the longest batches, and they may be unknown. Then the whole pass must be seen.
+        # Only training is given the longest batches. Otherwise, or if they are unknown, the whole pass must be seen.
         if (longest and not is_training) or (not is_conclusive and (longest or is_varied)):
             return False
         return self.since_largest >= (STEADY_BATCHES if is_conclusive and not is_varied else VARIED_BATCHES)
 
     def is_keeping(self) -> bool:
-        """The job keeps something of each batch, so the longest ones would overstate it."""
+        """Whether the job keeps memory from each batch. Repeating the longest batch would overstate that growth."""
         return len(self.levels) > 8 and all(b - a > DEVICE_NOISE_BYTES for a, b in itertools.pairwise(self.levels))
 
     def copy(self, samples: int) -> Template | None:

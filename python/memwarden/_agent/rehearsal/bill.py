@@ -19,7 +19,7 @@ from .native import PEAK, SERIAL, STEP, shared
 if TYPE_CHECKING:
     from ..core.protocol import DevicePeak, ModelInput, Use
 
-# What a block can be named, by the number that the stand-in keeps for it.
+# The purposes that a block can be given, indexed by the number that the stand-in stores.
 PURPOSES: tuple[Use | None, ...] = (None, "parameters", "gradients", "optimizer", "engine_weights", "kv_cache")
 # A loss may leave out a position of the logits, and the allocator may round a block up.
 LOGITS_TOLERANCE = 0.03
@@ -36,7 +36,7 @@ class Now:
     # The elements in the latest logits.
     logits = 0
     input: ModelInput | None = None
-    # The view that this was, and the first step that was given it.
+    # The input's block and address, and the first step that was given that input.
     input_place: tuple[object, int] = (None, 0)
 
 
@@ -92,7 +92,7 @@ def _on_peak(_: object) -> int:
         if shared[PEAK] > REPORTED_RISE * Reported.peak:
             report()
     except RecursionError:
-        pass  # The job is at the end of its stack. The next report has the peak, with an earlier line.
+        pass  # The job is at its recursion limit. The next report has the peak, with an earlier line.
     except Exception as error:
         findings.tell_fault("noting a peak", error)
     return 0
@@ -120,15 +120,15 @@ def note_input(given: Iterable[Any]) -> None:
 def note_logits(output: Any) -> None:
     if type(output) is torch.Tensor and output.dim() > 1 and output.shape[-1] in labels.vocabularies:
         Now.logits = output.numel()
-        # They may have made the peak themselves.
+        # The logits' own allocation may have set the peak, before their size was known.
         for peak in _peaks.values():
             peak.logits = Now.logits if peak.serial == shared[SERIAL] else peak.logits
 
 
 def name_blocks(use: Use, tensors: Iterable[Any]) -> None:
-    """Says what these tensors are for. That holds for their blocks' whole lives, so for an earlier peak too.
+    """Labels these tensors' blocks with a purpose. The label covers a block's whole life, including an earlier peak.
 
-    While a sharded model runs, its parameters are gathered copies, which stay communication.
+    While a sharded model runs, its parameters are gathered copies, which keep the label of communication.
     """
     purpose = PURPOSES.index(use)
     spared = labels.COMMUNICATION if use == "parameters" else len(labels.names)
@@ -144,7 +144,7 @@ def name_blocks(use: Use, tensors: Iterable[Any]) -> None:
 
 
 def _handles_oom(code: CodeType) -> bool:
-    """A library's other handlers may skip the batch, and the job would then only seem to fit."""
+    """Counts only the user's handlers and batch-size finders. Others may skip the batch, and so hide the error."""
     file = code.co_filename
     is_meant = not sources.is_installed(file) or oom_handlers.is_batch_size_finder(file)
     return is_meant and bool(oom_handlers.handled_ranges(code))

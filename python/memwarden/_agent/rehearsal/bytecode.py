@@ -1,4 +1,4 @@
-"""Keeping compiled libraries from one rehearsal to the next.
+"""Caching the bytecode of installed libraries from one rehearsal to the next.
 
 Some installers compile nothing, and what a rehearsal writes among the libraries vanishes. Each one would then compile
 PyTorch anew, which takes several times as long as importing it.
@@ -21,6 +21,6 @@ def start() -> None:
         usual = usual_place(source, *args, **kwargs)
         if type(source) is not str or "-packages/" not in source or os.path.exists(usual):
             return usual
-        # Python itself checks that the file is that of the source as it now is. A directory is dropped as a whole.
+        # Python itself checks that the cached file matches its source. The cache evicts whole directories.
         packages, _, rest = usual.partition("-packages/")
         return f"{findings.cache}/bytecode/{_imp.source_hash(0, os.fsencode(packages)).hex()}-packages/{rest}"

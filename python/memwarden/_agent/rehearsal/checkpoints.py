@@ -28,7 +28,10 @@ def _hold_briefly(size: int) -> None:
 
 
 def _without_data(value: Any, replaced: list[Any] | None) -> Any:
-    """A copy whose large tensors repeat one element, so that it is small and still loads. Without a list, they stay."""
+    """Returns a copy that is small but still loads, since each large tensor in it repeats one element.
+
+    The original tensors are appended to `replaced`. If that is None, tensors are left as they are.
+    """
     if type(value) is guesses.UnknownFloat:
         return float(value)
     is_dense = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_sparse

@@ -21,7 +21,7 @@ from ..core.patching import around
 from . import compilers, findings, gradients, groups, modules, optimizers, ranks, values
 from .values import TRUE, UNKNOWN
 
-# Larger tensors are data, except for the bytes of a pickled object.
+# A larger tensor is taken to be data, and is not passed between ranks. A pickled object's bytes have a higher limit.
 MAX_BYTES, MAX_OBJECT_BYTES = 256 << 10, 256 << 20
 FIRST_POLL_S, MAX_POLL_S = 0.00005, 0.005
 REDUCTIONS: dict[str, Any] = {"MAX": torch.maximum, "MIN": torch.minimum, "PRODUCT": torch.mul}
@@ -36,9 +36,9 @@ _members: dict[Any, tuple[list[int], list[int]]] = {}
 
 
 class Now:
-    # Some collectives are made of others.
+    # How many collectives are in progress, since some call others.
     depth = 0
-    # The receives of a batch, which end after its sends.
+    # The receives of a `batch_isend_irecv` call, which are completed after all its sends.
     receives: list[Callable[[], None]] | None = None
 
 
@@ -88,7 +88,7 @@ class Group:
         return [found.get(it, found[self.running[-1]]) for it in self.everyone]
 
     def rank_in(self, given: dict[str, Any], name: str) -> Any:
-        """The global rank that a call names in either of its two ways."""
+        """Returns the global rank that a call names, either directly (`src`) or within its group (`group_src`)."""
         local = given.get(f"group_{name}")
         return given.get(name) if local is None else self.everyone[local]
 

@@ -1,4 +1,4 @@
-"""Keeping a rehearsal's hooks out of compiled code, whose graphs and so whose memory they would change."""
+"""Keeping a rehearsal's hooks out of compiled code. They would change its graphs, and so its memory use."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _swap_callback = _native.set_eval_frame
 
 
 def unless_compiled(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """For a wrapper that `around` takes. Within compiled code, the original runs by itself."""
+    """Decorates a wrapper for `around`, so that compiled code calls the original function without the wrapper."""
 
     def guard(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -27,7 +27,7 @@ def unless_compiled(wrapper: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that must run within compiled code too."""
+    """Decorates a function that must also run within compiled code, so that Dynamo does not trace it."""
 
     @wraps(function)
     def guard(*args: Any, **kwargs: Any) -> Any:

@@ -14,21 +14,22 @@ from . import findings
 
 # The tracer lets a thread make one connection after it has looked for this path. See `network.rs`.
 HTTP_PERMIT = "/proc/memwarden-http"
-# `uploads.py` limits these to reads. An asynchronous client connects from a task of its own, which shows only its loop.
+# `uploads.py` limits these clients to reads. An asynchronous client connects from a separate task, whose stack shows
+# only the library that makes the connection.
 HTTP_CLIENTS = ("http.", "urllib3.", "httpcore.", "httpcore2.", "aiohttp.", "aiohappyeyeballs.", "anyio.")
 # A smaller file is quick to fetch again, and a larger one would push all else out of the cache.
 MIN_KEPT_BYTES, MAX_KEPT_BYTES = 256 << 10, 4 << 30
 
 
 def place_for(*identity: object) -> str:
-    """Where the cache keeps the file that these tell from all others."""
+    """Returns the path in the cache for the file that these values identify."""
     import hashlib
 
     return f"{findings.cache}/downloads/{hashlib.sha256(ascii(identity).encode()).hexdigest()}"
 
 
 def is_kept(place: str) -> bool:
-    # The cache drops what has gone unused for longest.
+    # The file is touched, since the cache drops the least recently used files.
     with suppress(OSError):
         os.utime(place)
         return True
@@ -41,7 +42,7 @@ def _draft_for(place: str) -> str:
 
 @contextmanager
 def keeping(place: str) -> Iterator[BinaryIO]:
-    """The file is in the cache only once the block has ended well."""
+    """Opens a file for writing. It enters the cache only if the `with` block ends without an error."""
     try:
         with open(draft := _draft_for(place), "w+b") as file:
             yield file
@@ -84,7 +85,7 @@ class _Copier:
 def _keep_responses(module: Any) -> None:
     @around(module.HTTPConnection, "putrequest")
     def _(send: Any, self: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
-        # A signed address differs each time, but its file's tag does not.
+        # The query is left out of the cache's key, since a signed URL differs each time. The file's ETag does not.
         self._memwarden_path = url.partition("?")[0] if method == "GET" else None
         return send(self, method, url, *args, **kwargs)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ..core import link
 from . import findings
 
-# They drive a GPU by other means than PyTorch's allocator.
+# These frameworks use a GPU without going through PyTorch's allocator.
 OTHER_FRAMEWORKS = ("jax", "tensorflow", "cupy", "cudf", "paddle", "onnxruntime", "numba.cuda")
 DOWNLOADERS = (
     "/rehearsal/hub.py",
@@ -26,7 +26,7 @@ MAX_CHARACTERS = 400
 # Autograd's thread frees a graph after `backward` returns, and aborts if it finds the interpreter ending.
 AUTOGRAD_EXIT_S = 0.1
 
-# Each sends what it knows.
+# Each of these functions sends its findings when the process ends.
 REPORTERS: list[Callable[[], None]] = []
 
 

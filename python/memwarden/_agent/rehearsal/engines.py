@@ -1,4 +1,4 @@
-"""What rehearsing any inference engine takes."""
+"""Helpers that the rehearsals of all inference engines share."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def require_devices(count: int) -> None:
 
 
 def run_every_rank() -> None:
-    """An engine takes a worker that leaves for one that has failed."""
+    """Makes every rank run, since an engine treats a worker that exits as one that has failed."""
     findings.plan["ranks"], groups.Groups.meet = list(range(findings.devices)), True
 
 

@@ -1,4 +1,4 @@
-"""Native code that reaches the device by its own way: through `ctypes`, or in kernels that need a compiler."""
+"""Hooks for native code that bypasses PyTorch: calls through `ctypes`, and kernels that need a compiler."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..core.hooks import REHEARSAL, Hook
 from ..core.patching import around
 from . import compilers, labels, native, values
 
-# The stand-in is preloaded over these, which a look-up in the library's own handle goes past.
+# The preloaded stand-in overrides these libraries, but a look-up through a library's own handle would bypass it.
 REPLACED_LIBRARIES = ("libcudart", "libnccl", "libcublas")
 # The runtime's functions that take only numbers, with the types of their results.
 SIMPLE_CALLS: dict[str, tuple[Any, ...]] = {
@@ -66,7 +66,7 @@ def _skip_cute(module: Any) -> None:
 
 
 def _skip_deepspeed(module: Any) -> None:
-    """Its optimizers update their state in place. Its other operations give new tensors, and are really built."""
+    """Skips building DeepSpeed's optimizers, which work in place. Its other operations allocate, so they are built."""
 
     # Without a toolkit, earlier versions fail as they are imported.
     built_with = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
@@ -97,7 +97,7 @@ def install() -> None:
             try:
                 return library._FuncPtr((name, native.library))
             except AttributeError:
-                pass  # The real one needs no device.
+                pass  # The stand-in lacks this function, since the real one needs no device.
         return find(library, name)
 
 

@@ -21,13 +21,13 @@ devices = int(os.environ.get("MEMWARDEN_STANDIN_COUNT", "0"))
 has_gpu = devices > 0
 # Where tracing is forbidden, the network is cut off until a rehearsal fails for want of a download.
 is_offline = "MEMWARDEN_REHEARSAL_OFFLINE" in os.environ
-# The job's own pauses may be skipped, but not these.
+# The job's own calls to `time.sleep` may be skipped, so the agent keeps the real function.
 sleep = time.sleep
 _said: set[str] = set()
 
 
 def tell(finding: Finding) -> None:
-    """One write, so that the lines of several processes don't mix."""
+    """Sends a finding to `fit` in a single write, so that the lines of several processes don't mix."""
     file = os.open(f"{directory}/findings", os.O_WRONLY | os.O_APPEND)
     try:
         os.write(file, json.dumps([os.getpid(), finding]).encode() + b"\n")
@@ -53,19 +53,19 @@ def ask(finding: Finding) -> Any:
 
 
 def stop(finding: Finding) -> NoReturn:
-    """For a finding on which `fit` ends the job. Exiting would let a shell run its next line."""
+    """Sends a finding, and waits for `fit` to end the job. Exiting would let a shell script run its next line."""
     tell(finding)
     while True:
         sleep(60)
 
 
 def tell_fault(doing: str, error: BaseException) -> None:
-    """An error of the rehearsal's own. The job may swallow it, and then be taken to have fitted."""
+    """Reports an error in the rehearsal's own code. Otherwise the job might catch it, and wrongly seem to fit."""
     tell_once({"fault": f"{doing} ({error!r:.200})"})
 
 
 class own_work:
-    """A block whose errors are the rehearsal's, unless the job has simply run out of memory or stack."""
+    """Reports an error in its `with` block as the rehearsal's fault, unless the job ran out of memory or stack."""
 
     def __init__(self, doing: str) -> None:
         self.doing = doing

@@ -40,12 +40,12 @@ class Gradients:
     def __init__(self, module: Any) -> None:
         self._module = weakref.ref(module)
         self.is_known = self.are_sparse = False
-        # Each parameter by its owner and its name, since a reference to it would keep it alive. A gradient that is a
-        # view of DDP's bucket has that bucket and its place there.
+        # Each parameter is stored as its module and its name, since a reference would keep it alive. If its gradient is
+        # a view of a DDP bucket, the bucket and the view's position are stored too.
         self._places: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
     def observe(self, *, assume_all: bool = False) -> None:
-        """After a real backward pass."""
+        """Records which parameters have gradients. Call it after a real backward pass."""
         if (root := self._module()) is None:
             return
         for module in root.modules():

@@ -14,7 +14,7 @@ from ..core.patching import around
 from . import findings, labels, ranks
 
 NCCL_ID_BYTES = 128
-# Threads of PyTorch's that would look at the store or at the peers, and NCCL's start for many ranks, which needs them.
+# These settings switch off what needs absent peers: PyTorch's monitoring threads, and NCCL's start for many ranks.
 SETTINGS = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -36,16 +36,16 @@ COMMUNICATING = {
 class Groups:
     # The device that the job has bound its groups to.
     device: Any = None
-    # Every rank runs, so they can really meet.
+    # Every rank runs, so the ranks can use a real rendezvous.
     meet = False
 
 
 @cache
 def _lone_store(base: type) -> Any:
-    """PyTorch holds only its C++ half, so it is kept here."""
+    """The store is cached to keep its Python object alive, since PyTorch holds only the C++ object."""
 
     class LoneStore(base):  # type: ignore[misc]
-        """What a rank waits for in the store is NCCL's id, which the stand-in does not read."""
+        """A store that never waits. A rank would wait only for NCCL's id, which the stand-in does not read."""
 
         def __init__(self) -> None:
             super().__init__()

@@ -19,7 +19,7 @@ from .native import CALL, PEAK, STEP, shared
 FIRST_SHARE, RISE = 0.4, 1.12
 # A peak that still rises after this many calls may be a leak, however low it is. A census follows each doubling.
 FIRST_LATE_CALL = 8
-# What one step leaves behind shows in the next.
+# On a well-filled device, each of the first steps gets a census, since what one step leaves behind shows in the next.
 EARLY_STEPS = 3
 MAX_LABELS, MAX_WEIGHT_LABELS = 6, 3
 MAX_BYTES = 64 << 20
@@ -35,8 +35,11 @@ class Last:
 
 
 def _path(name: Name, functions: dict[str, CodeType]) -> tuple[tuple[str, ...], str | None, bool, bool]:
-    """Its labels, the function whose variable it is, whether the user can let go of it, and whether it lies within a
-    library's object."""
+    """Describes a holder.
+
+    Returns its path, the function whose variable it is, whether the user can release it, and whether it lies within a
+    library's object.
+    """
     lineage = [name]
     while (parent := lineage[0].parent) is not None:
         lineage.insert(0, parent)
@@ -55,7 +58,7 @@ def _path(name: Name, functions: dict[str, CodeType]) -> tuple[tuple[str, ...], 
             bool(package := roots.package_of(it.kind)) and package != "torch" and not roots.is_user_class(it.kind)
         )
     code = functions.get(scope := (lineage[0].more or {}).get("scope", ""))
-    # Its caller holds an argument too.
+    # Deleting an argument frees nothing, since the function's caller holds it too.
     is_argument = code is not None and len(lineage) == 1 and name.label in code.co_varnames[: code.co_argcount]
     is_users = not (is_argument or roots.is_library_scope(scope))
     return tuple(words[:MAX_LABELS]), code.co_name if code else None, is_users, is_inside

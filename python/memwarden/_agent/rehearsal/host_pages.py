@@ -94,7 +94,7 @@ def _pages_of(storage: Any) -> Pages:
 
 
 def discard(storage: Any, start: int, size: int) -> None:
-    """These bytes then read as zeros, and are counted in place of being held."""
+    """Releases these bytes' pages. They then read as zeros, and still count in the job's need."""
     head = min(-start % mmap.PAGESIZE, size)
     tail = (size - head) % mmap.PAGESIZE
     ctypes.memset(start, 0, head)
@@ -104,7 +104,7 @@ def discard(storage: Any, start: int, size: int) -> None:
 
 
 def overwrite(storage: Any, start: int, size: int) -> None:
-    """As `discard`, but pages that are held stay so. The last reading of the job's memory has counted them."""
+    """Like `discard`, but a range that is all resident stays so, since the last reading of memory has counted it."""
     first = start - start % mmap.PAGESIZE
     states = ctypes.create_string_buffer(-(-(start + size - first) // mmap.PAGESIZE))
     if _libc.mincore(first, start + size - first, states) != 0 or 0 in states.raw:
@@ -114,6 +114,6 @@ def overwrite(storage: Any, start: int, size: int) -> None:
 
 
 def expect_write(storage: Any, start: int, size: int) -> None:
-    """These bytes are about to take real memory."""
+    """Stops counting these bytes here, since a write is about to make them take real memory."""
     if is_pinned(storage) or "_memwarden_pages" in vars(storage):
         _pages_of(storage).remove(start, size)

@@ -15,13 +15,13 @@ import torch
 from . import host_pages
 
 MIN_WEIGHT_BYTES = 1 << 20
-# A random tensor that is no weight is left unfilled only from this size, since its values may steer the job.
+# A random tensor that is not a weight is left unfilled only from this size, since its values may affect the job.
 MIN_DATA_BYTES = 64 << 20
 # The kernel may refuse so large a request, unless it is told that the pages won't be used.
 MIN_UNRESERVED_BYTES = 1 << 30
 MAP_NORESERVE = 0x4000
 RANDOM_FILLS = frozenset({"aten::normal_", "aten::uniform_"})
-# The rest of what initialisers do.
+# The in-place operations that weight initialisers use.
 INITIALISERS = RANDOM_FILLS | {f"aten::{it}_" for it in ("fill", "zero", "erfinv", "mul", "add", "div", "clamp")}
 
 # Where each mapped file starts and ends.
@@ -48,13 +48,13 @@ def _needs_no_reading(tensor: Any) -> bool:
 
 
 def unfilled_base(array: Any) -> Any:
-    """The unfilled tensor that a NumPy array shows, if it does."""
+    """Returns the unfilled tensor that a NumPy array is a view of, or None."""
     base = getattr(array, "base", None)
     return base if isinstance(base, torch.Tensor) and _is_unfilled(base) else None
 
 
 def is_packed_weight(tensor: Any) -> bool:
-    """Quantised checkpoints pack their weights into 32-bit integers, which are no indices."""
+    """Quantised checkpoints pack their weights into 32-bit integers, which must not be mistaken for indices."""
     return tensor.dtype is torch.int32 and not tensor.is_cuda and tensor.dim() > 1 and _is_mapped(tensor)
 
 
@@ -76,7 +76,7 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def leave_unfilled(tensor: Any) -> None:
-    """For a tensor that the job would overwrite. Memory that malloc has used before holds anything until then."""
+    """Skips filling a tensor that the job would overwrite. It must read as zeros, as reused heap memory may not."""
     storage = tensor.untyped_storage()
     if _is_unfilled(tensor) or _is_mapped(tensor):
         return

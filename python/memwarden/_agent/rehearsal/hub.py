@@ -24,7 +24,7 @@ PYTORCH_WEIGHTS = re.compile(r"(^|/)(\w*pytorch_model|adapter_model|consolidated
 MIN_SPARSE_BYTES = 4 << 20
 # Position numbers, and the settings of a quantised layer, are in tensors no larger than this.
 MAX_FETCHED_TENSOR_BYTES = 32 << 10
-# The format's own limit, and a first request that covers most headers.
+# The safetensors format's limit on a header, and the size of a first request that covers most headers.
 MAX_HEADER_BYTES, FIRST_REQUEST_BYTES = 100_000_000, 64 << 10
 # A zip member's own header, with PyTorch's padding, is shorter than this.
 ZIP_HEADER_BYTES = 512
@@ -37,7 +37,7 @@ class _Whole(Exception):
 
 @contextmanager
 def _response(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
-    """Through the Hub's own client, which has the user's proxy and certificates. It was once `requests`."""
+    """Uses the Hub's own client, which has the user's proxy and certificates. Older versions use `requests`."""
     utils = sys.modules["huggingface_hub.utils"]
     session = utils.get_session()
     if is_httpx := callable(getattr(session, "stream", None)):
@@ -62,7 +62,7 @@ class _Sparse:
             return b""
         headers = {**self.headers, "Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         with _response(self.url, headers) as (response, chunks):
-            # A server with no ranges sends the file from its start, which does for a header.
+            # A server that ignores `Range` sends the file from its start, which is enough for a header.
             if response.status_code != 206 and start:
                 raise _Whole
             while len(data) < end - start and (chunk := next(chunks, b"")):
@@ -131,7 +131,7 @@ def _filler(name: str, url: str, size: int) -> Callable[[_Sparse], None] | None:
 
 
 def _is_dataset() -> bool:
-    """The address may be a content network's, which does not show the kind of repository."""
+    """Looks up the stack for `repo_type`, since a CDN's URL does not show the kind of repository."""
     frame: Any = sys._getframe()
     while frame is not None and "repo_type" not in frame.f_code.co_varnames:
         frame = frame.f_back
@@ -161,7 +161,7 @@ def _hook_downloads(module: Any) -> None:
         if args or not (target and size) or (target.exists() and not given.get("force_download")):
             return download(*args, **given)  # type: ignore[no-any-return]
         url, name = given["url_to_download"], given["filename"]
-        # In the Hub's own cache, a file is named by its tag.
+        # In the Hub's own cache, a file is named after its ETag.
         tag, fill = given.get("etag") or given["incomplete_path"].name, _filler(name, url, size)
         if fill is not None:
             with suppress(_Whole):

@@ -29,19 +29,19 @@ _C: Any = torch._C
 
 
 def _words(address: int, count: int) -> list[int]:
-    """The kernel does the reading, so a wrong address is an error and no crash."""
+    """Reads through `/proc/self/mem`, so that a wrong address raises an error instead of crashing the job."""
     with open("/proc/self/mem", "rb", buffering=0) as memory:
         return list(memoryview(os.pread(memory.fileno(), count * WORD, address)).cast("P"))
 
 
 def _entry(handle: Any) -> int:
-    """A pybind11 object has its C++ object's address first, and an `OperatorHandle` has its entry's."""
+    """A pybind11 object starts with its C++ object's address, and an `OperatorHandle` starts with its entry's."""
     own = _words(id(handle) + object.__basicsize__, 1)[0]
     return _words(own, 1)[0]
 
 
 def _type_of_mask() -> tuple[int, int]:
-    """Where a tensor has the byte that gives its type, and that byte for a mask."""
+    """Returns the offset of the dtype byte within a tensor, and that byte's value for a boolean mask."""
     probes = [torch.empty(1, dtype=it, device="cpu") for it in SCALAR_TYPES]
     contents = [
         b"".join(it.to_bytes(WORD, sys.byteorder) for it in _words(each._cdata, TENSOR_WORDS)) for each in probes

@@ -20,12 +20,12 @@ LOADING, FORWARD, BACKWARD, OPTIMIZER, EVALUATION, SAVING, GENERATION, WEIGHT_TR
 names = ["", "<communication>"]
 COMMUNICATION = 1
 WRAPPERS = ("torch.distributed.fsdp.fully_sharded_data_parallel", "torch.nn.parallel.distributed")
-# A smaller table is one of positions or of classes, whose size other tensors may share by chance.
+# A smaller embedding table is probably for positions or classes, and other tensors may share its size by chance.
 MIN_VOCABULARY = 8200
 _WRAPPER_WORDS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|^module)\b\.?")
 
 _numbers: dict[str, int] = {}
-# By each module's id.
+# The index in `names` for each module, keyed by the module's `id`.
 _labels: dict[int, int] = {}
 _references: dict[int, Any] = {}
 vocabularies: set[int] = set()
@@ -34,7 +34,7 @@ sources: set[str] = set()
 
 
 class Now:
-    # Set by a trainer or an optimizer, which knows better than a module's mode.
+    # The phase that a trainer or an optimizer has set. It is more reliable than a module's train or eval mode.
     stage: int | None = None
     # An inference engine is setting itself up, or is at work.
     is_in_engine = False

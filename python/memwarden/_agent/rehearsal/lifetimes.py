@@ -21,14 +21,14 @@ from . import compilers, findings, kernel_filter, labels, native
 if TYPE_CHECKING:
     from ..core.protocol import BlockHolder, BlockSite
 
-# Later sites go unnamed.
+# Allocation sites beyond this number are not recorded.
 MAX_SITES = 20_000
-# A site keeps this many frames outside PyTorch from the innermost on, and then only the user's.
+# A site keeps this many of the innermost frames outside PyTorch. Further out, it keeps only the user's frames.
 INNER_FRAMES = 3
 FUSED_ATTENTION = "scaled_dot_product_attention"
 OURS, FOUNDATION, LIBRARY, USERS = range(4)
 
-# Names, by the addresses of their entries in the dispatcher.
+# The names of operations, keyed by the addresses of their entries in the dispatcher.
 operations: dict[int, str] = {}
 _sites: dict[Any, int] = {}
 _main_thread = threading.get_ident()
@@ -83,7 +83,7 @@ def place(operation: int = 0) -> None:
 
 
 def _on_blocks(operation: int) -> None:
-    # Near the end of the job's stack, a block takes the line of the next one.
+    # Near the recursion limit this can fail. The block then gets the line of the next block.
     with suppress(RecursionError):
         place(operation)
 
@@ -103,7 +103,7 @@ def report() -> None:
 
 
 def start() -> None:
-    """Without the filter, no use would be seen."""
+    """Starts recording lifetimes. That needs the stand-in's filter, which is what sees each use of a block."""
     Now.is_on = findings.plan["keeps_lifetimes"] and kernel_filter.is_ready()
     if Now.is_on:
         native.keep_lifetimes(compilers.untraced(_on_blocks))

@@ -13,12 +13,13 @@ import torch
 
 from . import findings, ranks
 
-# How much is spent on measuring samples: while all are alike, and once they differ. A sample costs its elements, or
-# this many for each function call that loading it takes. Times would differ from one machine to the next.
+# The budgets for measuring samples: one while all have the same size, and one once they differ. A sample costs its
+# number of elements, or `CALL_COST` for each function call that loads it, whichever is more. The budget is not a time,
+# since that would differ from one machine to the next.
 ALIKE_BUDGET, BUDGET, CALL_COST = 1 << 26, 1 << 30, 64
 # A sampler may have no end.
 MAX_DRAWN = 1 << 20
-# With more fields that vary, only each alone and their sum are considered.
+# If more fields than this vary in size, only each field alone and the sum of them all are considered.
 MAX_COMBINED_FIELDS = 3
 
 
@@ -93,7 +94,7 @@ def _calls_to_load(dataset: Any, index: int) -> int:
 
 
 def _measure(dataset: Any, indices: list[int]) -> Any:
-    """A row of its fields' sizes for each of the first indices, or for all."""
+    """Returns a row of field sizes for each sample, or for the first samples if the budget runs out."""
     if (sizes := _arrow_sizes(dataset)) is not None:
         return sizes[indices]
     rows, cost, are_alike = [], 0, True
@@ -110,7 +111,7 @@ def _measure(dataset: Any, indices: list[int]) -> Any:
 
 
 def _criteria(sizes: Any) -> list[Any]:
-    """Fields may be padded apart or joined first, so any sum of them may decide a batch's memory."""
+    """Fields may be padded separately or joined first, so any sum of them may decide a batch's memory."""
     varied: list[Any] = []
     for column in sizes.unbind(1):
         if column.min() != column.max() and not any(torch.equal(column, it) for it in varied):
@@ -135,7 +136,7 @@ def _longest(batches: list[list[int]], indices: list[int], criteria: list[Any], 
 
 
 def survey(dataset: Any, sampler: Iterator[Any], drawn: list[Any]) -> Survey:
-    """It adds what it takes from the sampler to `drawn`."""
+    """Finds the longest batches. Batches that it takes from the sampler are appended to `drawn`."""
     if type(dataset) is torch.utils.data.TensorDataset:
         return Survey([], True)
     try:
@@ -156,6 +157,6 @@ def survey(dataset: Any, sampler: Iterator[Any], drawn: list[Any]) -> Survey:
         words = f"longer samples after the first {len(sizes):,} of {len(indices):,}, which were all of one size"
         findings.tell_once({"not_covered": words})
     if not criteria:
-        # A sampler of its own may still vary the number of samples.
+        # A custom batch sampler may still vary the number of samples in a batch.
         return Survey([max(batches, key=len)] if len({len(it) for it in batches[:-1]}) > 1 else [], True)
     return Survey(_longest(batches, indices, criteria, is_whole), len(sizes) == len(indices))

@@ -27,7 +27,7 @@ class Figures(ctypes.Structure):
     )
 
 
-# None of them waits, so they keep the GIL.
+# None of these functions blocks, so they are called without releasing the GIL.
 library: Any = ctypes.PyDLL("libcuda.so.1") if findings.has_gpu else None
 
 
@@ -91,7 +91,7 @@ def pinned_changes() -> Iterator[tuple[int, int]]:
 
 
 def devices() -> Iterator[tuple[int, Figures]]:
-    """Those on which something has been allocated, by PyTorch's index."""
+    """Yields PyTorch's index and the figures of each device on which something has been allocated."""
     index = 0
     while _figures(index, figures := Figures()):
         if figures.peak:

@@ -49,7 +49,7 @@ class _LastStep:
 
 
 def note_new() -> None:
-    """New work changes what lies beside the old, so all of it runs again."""
+    """Notes new work. It changes what is in memory beside the replayed work, so all work must really run again."""
     Steps.last_new = Steps.count + 1
     Round.number += 1
 
@@ -82,7 +82,7 @@ def end_step() -> None:
 
 
 def end_batch(count: int) -> None:
-    """For a pass that takes no steps. What its earlier batches have left behind is growth too."""
+    """Ends a batch in a pass that takes no steps. What its earlier batches have left behind is growth too."""
     last = _LastStep
     if count <= START_UP_STEPS:
         last.first_batch_serial = shared[SERIAL]
@@ -95,7 +95,7 @@ def is_round(count: int) -> bool:
 
 
 def is_early(count: int) -> bool:
-    """For work that need be done only now and then: at each of the first counts, and at each power of two."""
+    """True for each of the first counts, and for each power of two. It paces work that is needed only now and then."""
     return count <= 8 or count.bit_count() == 1
 
 
@@ -119,7 +119,7 @@ def has_shown_enough(*, left: int | None = None, can_skip: bool = False, has_tra
 
 
 def begin_training() -> None:
-    """For a trainer, which may train many times."""
+    """Starts a new series of readings, since a trainer may train many times."""
     Steps.series, Steps.next_look = Series("forward"), 0
     note_new()
 

@@ -72,7 +72,7 @@ def _patch_torchrun(module: Any) -> None:
 
 
 def start() -> None:
-    """A launcher gives each rank its place in the environment. `groups.py` finds those that it does not."""
+    """Joins the rank that a launcher gave in the environment. `groups.py` handles ranks that are given otherwise."""
     variables = os.environ
     if JOINED_VARIABLE in variables or not all(variables.get(it, "").isdigit() for it in ("LOCAL_RANK", "WORLD_SIZE")):
         return

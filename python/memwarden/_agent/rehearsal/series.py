@@ -20,7 +20,7 @@ HOST_NOISE_BYTES = 128 << 10
 
 @cache
 def _statm(pid: int) -> int:
-    """It stays open, since each `open` stops the job for the tracer."""
+    """The file stays open, since each `open` stops the job for the tracer."""
     return os.open("/proc/self/statm", os.O_RDONLY)
 
 
@@ -52,7 +52,7 @@ class Series:
             self.readings = {card: readings[::-2][::-1] for card, readings in self.readings.items()}
 
     def describe(self, left: int | None) -> list[protocol.Series]:
-        """`left` is how many more the real job takes, if that is known."""
+        """`left` is how many more steps or batches the real job takes, if that is known."""
         return [
             {"phase": self.phase, "card": card, "readings": it, "stride": self.stride, "done": self.count, "left": left}
             for card, it in self.readings.items()

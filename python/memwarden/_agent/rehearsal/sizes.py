@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 Numbers = tuple[int, ...]
-# Two points lie on a line whatever the rule is.
+# Any two points lie on a line, so it takes three to show that a size is linear.
 MIN_DISTINCT = 3
 
 

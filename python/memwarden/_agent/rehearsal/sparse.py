@@ -1,4 +1,4 @@
-"""Coalescing a sparse tensor on the device. The kernel would count its distinct indices, and so report garbage."""
+"""Coalescing a sparse tensor on the device. Its kernel does not run, so its count of indices would be garbage."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rehearsal does with any trainer: it hands over the counting of steps, and says when to hurry."""
+"""What a rehearsal does with any trainer. The trainer counts the steps, and is told when it may skip ahead."""
 
 from __future__ import annotations
 

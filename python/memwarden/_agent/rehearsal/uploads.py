@@ -1,4 +1,4 @@
-"""Keeping a rehearsal's garbage from hubs and trackers, in ways that let the script go on.
+"""Keeping a rehearsal's made-up results from reaching hubs and trackers, in ways that let the script go on.
 
 The containment refuses all connections but those of HTTP clients, and these hooks limit those clients to reads.
 """
@@ -11,10 +11,10 @@ from ..core.hooks import REHEARSAL, Hook
 from ..core.patching import around
 from . import findings, servers
 
-# The Hub's client has one method for each request, and those that change something start so.
+# The Hub's client has one method for each request. The names of those that change something have these prefixes.
 HUB_WRITES = ("create_", "upload_", "delete_", "update_", "push_", "move_", "preupload_", "super_squash", "duplicate_")
 READS = ("GET", "HEAD", "OPTIONS")
-# The Hub answers this question only to a POST.
+# This endpoint of the Hub only reads, although it takes a POST.
 READS_BY_POST = "/paths-info/"
 
 
@@ -39,7 +39,7 @@ def _patch_hub(module: Any) -> None:
 
 
 def _patch_hub_mixins(module: Any) -> None:
-    """Their `push_to_hub` reads the repository too, which fails since it was never made."""
+    """Skips these classes' `push_to_hub`, which would fail on reading a repository that was never created."""
     for name in ("PushToHubMixin", "ModelHubMixin"):
         if hasattr(module, name):
             around(getattr(module, name), "push_to_hub")(_skip_upload)
@@ -75,7 +75,7 @@ def _patch_aiohttp(module: Any) -> None:
 
 
 def _patch_wandb(module: Any) -> None:
-    """Its argument would win over `WANDB_MODE`."""
+    """Overrides the `mode` argument of `wandb.init`, which would take precedence over `WANDB_MODE`."""
 
     @around(module, "init")
     def _(start: Any, *args: Any, **kwargs: Any) -> Any:
