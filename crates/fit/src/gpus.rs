@@ -131,7 +131,7 @@ const NOMINAL_SHARE: f64 = 1.12;
 
 #[derive(Debug, thiserror::Error, PartialEq)]
 pub enum UnknownGpu {
-    #[error("no GPU is known as {0:?}; see --list-gpus, and give the nearest one with --gpu-memory")]
+    #[error("no GPU is known as {0:?}; see --list-gpus, name the nearest GPU, and set its size with --gpu-memory")]
     Unknown(String),
     #[error("{0:?} comes in several sizes: say {1}")]
     Ambiguous(String, String),

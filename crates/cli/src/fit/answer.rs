@@ -83,7 +83,7 @@ fn search(rehearser: &mut Rehearser, command: &[String], range: RangeInclusive<u
         search.observe(number, answer.verdict == Verdict::Fits, if is_measured { load } else { f64::NAN });
         answer.largest = Some(number).filter(|_| answer.verdict == Verdict::Fits);
         if answer.largest.is_none() {
-            unknown = answer.reason.as_ref().map(|reason| format!("{number}, with which {reason}"));
+            unknown = answer.reason.as_ref().map(|reason| format!("the value {number}, because {reason}"));
         }
         if answer.largest.is_some() || best.is_none() {
             best = Some(outcome);

@@ -29,7 +29,7 @@ const RANK_FLAGS: [&str; 4] = ["--nproc-per-node", "--nproc", "--num-processes",
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Exits with 0 if the job fits, 1 if it does not, and 2 if that can't be told.
+Exits with 0 if the job fits, 1 if it does not, and 2 if there is no verdict.
 With --max-increase, it also exits with 1 if the job's need has grown too much.
 
 Examples:
@@ -125,7 +125,7 @@ impl Options {
         let has_placeholder = self.command.iter().any(|word| word.contains(PLACEHOLDER));
         ensure!(
             has_placeholder || self.search.is_none(),
-            "--search needs {PLACEHOLDER} in the command, for the number"
+            "--search needs {PLACEHOLDER} in the command, where the number goes"
         );
         let (mut gpu, count) = match &self.gpu {
             Some((_, Some(count))) if self.gpus.is_some_and(|it| it != *count) => {
@@ -169,7 +169,10 @@ impl Options {
         let wrong = format!("the baseline {name} is not an answer from `memwarden fit --json`");
         let answer: Answer = serde_json::from_slice(&bytes).with_context(|| wrong.clone())?;
         ensure!(answer.format > 0 && !answer.pools.is_empty(), wrong);
-        ensure!(answer.verdict != Verdict::Unknown, "the baseline {name} has no verdict, so its needs are not whole");
+        ensure!(
+            answer.verdict != Verdict::Unknown,
+            "the baseline {name} has no verdict, so its figures may be incomplete"
+        );
         let (theirs, ours) = (answer.gpu.as_deref(), target.gpu.as_ref().map(|it| it.id));
         let [theirs, ours] = [theirs, ours].map(|it| it.unwrap_or("no GPU"));
         ensure!(theirs == ours, "the baseline {name} is for {theirs}, and this rehearsal is for {ours}");

@@ -132,7 +132,7 @@ fn estimates(adviser: &Adviser, request_bytes: Option<u64>) -> Vec<Help> {
             (_, Some(Phase::Evaluation)) if adviser.is_transformers() => {
                 "keep less from each batch, with `preprocess_logits_for_metrics`".to_owned()
             }
-            _ => "keep less from each step (`.item()`, `.detach()`); `memwarden run --diagnose` names the holder"
+            _ => "keep less from each step (`.item()`, `.detach()`); `memwarden run --diagnose` names the variable"
                 .to_owned(),
         }));
     }

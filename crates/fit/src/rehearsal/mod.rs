@@ -190,7 +190,7 @@ impl Rehearsal {
     fn observe_served(&mut self, served: Served) {
         self.is_served = true;
         self.covered.extend(served.requests);
-        self.not_covered.extend((!served.is_command).then(|| "what the command does beside its server".to_owned()));
+        self.not_covered.extend((!served.is_command).then(|| "the command's work outside its server".to_owned()));
     }
 
     /// Records the job's host memory now, its peak since the last reading, and each living process's own bytes.

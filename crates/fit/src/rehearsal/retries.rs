@@ -38,7 +38,7 @@ impl Rehearsal {
             Some("an out-of-memory error, which the job caught")
         } else {
             (self.optional_workspace_bytes > 0 && need.need_bytes.saturating_sub(optional) <= need.safe_bytes()?)
-                .then_some("cuDNN's fallback to slower engines, for want of room for their workspaces")
+                .then_some("cuDNN's fallback to slower engines when a workspace does not fit")
         }
     }
 

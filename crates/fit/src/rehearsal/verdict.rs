@@ -86,9 +86,9 @@ impl Rehearsal {
                 let next = if failure.lacks_module() {
                     "install that module here too, and rehearse it again"
                 } else if target.gpu.is_none() && says(&["CUDA", "NVIDIA", "GPU"]) {
-                    "this machine has no GPU, so name the job's with --gpu"
+                    "this machine has no GPU, so name the job's GPU with --gpu"
                 } else if says(&["invalid device ordinal", "share a device"]) {
-                    "say with --gpus how many devices it has"
+                    "give the job's number of GPUs with --gpus"
                 } else if failure.wants_download {
                     "it needs a download that this machine could not make; fetch that first"
                 } else if says(&["Read-only file system", "a rehearsal sends no"]) {
@@ -96,7 +96,7 @@ impl Rehearsal {
                 } else if self.devices.values().all(|peak| peak.allocated == 0) {
                     "if it runs without memwarden, the fault is memwarden's, so please report it"
                 } else {
-                    "if it runs on a real GPU, it depends on values or on a library that the stand-in lacks"
+                    "if it runs on a real GPU, it needs computed values or a library that the stand-in GPU lacks"
                 };
                 format!(
                     "the job failed{} with {}; {next}",
@@ -117,11 +117,13 @@ impl Rehearsal {
             }
             (Ending::Interrupted, _) => format!("the rehearsal was interrupted{}", self.whereabouts(site_of)),
             (Ending::OutOfMemory, _) => {
-                "this machine has too little memory to rehearse it further; use a larger one, or less data".to_owned()
+                "this machine has too little memory to rehearse it further; use a larger machine, or less data"
+                    .to_owned()
             }
             (Ending::Complete, _) if target.gpu.is_none() || !self.devices.is_empty() => return None,
             (Ending::Complete, _) if !self.has_agent => {
-                "no Python 3.10 or later took part; install memwarden in the job's environment".to_owned()
+                "memwarden saw no process of Python 3.10 or later; install memwarden in the job's environment"
+                    .to_owned()
             }
             (Ending::Complete, _) => format!(
                 "the job uses {}, and only PyTorch can be rehearsed on a GPU; leave out --gpu to rehearse its host memory",
@@ -145,15 +147,15 @@ impl Rehearsal {
         endless.sort_by(|a, b| a.1.total_cmp(&b.1));
         for (growth, last) in endless {
             if last < MAX_LIKELY_STEPS {
-                reason.get_or_insert(format!("{growth}; it fits only if it ends or frees that sooner"));
+                reason.get_or_insert(format!("{growth}; the job fits only if it ends or frees that memory sooner"));
             } else {
-                assumed.push(format!("it ends in time: {growth}"));
+                assumed.push(format!("the job ends before memory runs out: {growth}"));
             }
         }
         let sizes = [(Guessed::Size, "the largest possible"), (Guessed::RandomSize, "those of random values")];
         for (kind, words) in sizes.into_iter().filter(|(kind, _)| self.guesses.iter().any(|it| it.kind == *kind)) {
             let places = self.places_of(kind, site_of);
-            assumed.push(format!("sizes that follow from computed values, at {places}, are {words}"));
+            assumed.push(format!("tensor sizes that depend on computed values, at {places}, are {words}"));
         }
         if !self.devices.is_empty() {
             routine.push(format!("the driver takes {} of host memory in each process", format_size(DRIVER_HOST_BYTES)));
@@ -168,7 +170,7 @@ impl Rehearsal {
         let steps = (self.steps.run + self.steps.skipped).max(self.position.step);
         if steps > 0 {
             let skipped = Some(format_count(self.steps.skipped)).filter(|_| self.steps.skipped > 0);
-            let skipped = skipped.map(|it| format!(" ({it} repeated others, and were skipped)")).unwrap_or_default();
+            let skipped = skipped.map(|it| format!(" ({it} were skipped as repeats)")).unwrap_or_default();
             let plural = if steps == 1 { "" } else { "s" };
             covered.insert(0, format!("{} training step{plural}{skipped}", format_count(steps)));
         }
@@ -198,7 +200,7 @@ impl Rehearsal {
             if self.was_stopped { "later steps, and what the script does after its loop" } else { "later steps" };
         not_covered.extend(self.left_at.map(|_| later.to_owned()));
         let cut_short = reason.take_if(|_| verdict == Verdict::DoesNotFit && own_verdict.is_none());
-        not_covered.extend(cut_short.map(|it| format!("the rest, as {it}")));
+        not_covered.extend(cut_short.map(|it| format!("the rest of the job, as {it}")));
         let request = request_bytes(pools[0].need_bytes).filter(|it| *it >= pools[0].high_bytes());
         let request = request.or(pools[0].high_bytes().checked_next_multiple_of(256 << 20));
         Answer {

@@ -59,7 +59,7 @@ pub fn autocast(trace: &Trace, _: Job) -> Vec<Waste> {
     }
     let weights = trace.live_where(|it| it.purpose() == Some(Use::Parameters) && is_cached(it));
     let summary =
-        format!("{} of weights lies beside the smaller copies that autocast makes", format_size(trace.bytes(&weights)));
+        format!("{} of weights is kept as well as autocast's smaller copies", format_size(trace.bytes(&weights)));
     let savings = weights.iter().map(|at| trace.without(*at));
     let waste = Waste::new(words::TRANSIENT_COPY, summary, words::FIX_AUTOCAST, trace.frames(&weights));
     vec![Waste { changes_results: true, ..waste }.saving(savings)]

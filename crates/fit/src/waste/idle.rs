@@ -73,7 +73,7 @@ pub fn resident(trace: &Trace, job: Job) -> Vec<Waste> {
     };
     let blocks = trace.live_where(|it| it.purpose == 0 && it.call == 0 && it.freed >= start && is_users(it));
     let summary = format!(
-        "{} of tensors, beside the weights, is allocated before the work starts",
+        "{} of tensors other than weights is allocated before the work starts",
         format_size(trace.bytes(&blocks))
     );
     let waste = Waste::new(words::TOO_LARGE, summary, words::FIX_RESIDENT, trace.frames(&blocks));

@@ -127,7 +127,7 @@ def _skip_sharded_checkpoints(module: Any) -> None:
     def skip(act: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(ranks.running(world := ranks.world_size())) == world:
             return act(*args, **kwargs)
-        return findings.tell_once({"not_covered": "reading and writing sharded checkpoints, which takes every rank"})
+        return findings.tell_once({"not_covered": "reading and writing sharded checkpoints, which needs every rank"})
 
     around(module, "_save_state_dict" if module.__name__.endswith("saver") else "_load_state_dict")(skip)
 

@@ -168,7 +168,9 @@ def _hook_downloads(module: Any) -> None:
                 if not downloads.is_kept(place := downloads.place_for("sparse", tag, size)):
                     with downloads.keeping(place) as file:
                         fill(_Sparse(url, given["headers"], size, file))
-                findings.tell_once({"assumed": "the values of the Hub's weights set no size; they were not downloaded"})
+                findings.tell_once(
+                    {"assumed": "no size depends on the values of the Hub's weights, which were not downloaded"}
+                )
                 return _copy_with_holes(place, target)
         if downloads.is_kept(place := downloads.place_for(tag, size)):
             return _copy_with_holes(place, target)
