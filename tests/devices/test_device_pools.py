@@ -28,6 +28,7 @@ def test_a_framework_that_takes_its_device_is_quiet_and_other_devices_are_not_po
     assert (devices(done.report), done.report["alerts"]) == ({"cuda:1": 76}, [])
 
 
+@pytest.mark.slow
 def test_growth_is_forecast_from_outside(driver, watched, script):
     driver.add(80)
     done = watched(script(HOLD + "    for n in range(1, 180): hold('gpu0', n * 0.42), time.sleep(0.05)\n    exit(1)"))

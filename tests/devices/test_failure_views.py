@@ -30,6 +30,7 @@ def page_data(done):
     return json.loads(page.read_text().split('type="application/json">')[1].split("</script>")[0])
 
 
+@pytest.mark.slow
 def test_one_failure_is_one_event_at_the_peak_and_the_headline_says_what_it_was(standin, watched, script):
     standin()
     done = watched(script(LONG_BATCH))
@@ -47,6 +48,7 @@ def test_one_failure_is_one_event_at_the_peak_and_the_headline_says_what_it_was(
     assert "What held cuda:0 at the error" in done.out.with_suffix(".html").read_text()
 
 
+@pytest.mark.slow
 def test_a_peak_that_was_emptied_from_the_cache_was_still_reserved(standin, watched, script):
     standin()
     job = """

@@ -29,6 +29,7 @@ def test_each_kind_is_named(watched, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", kinds.HEALTHY)
+@pytest.mark.slow
 def test_healthy_jobs_raise_no_alarm(watched, name):
     done = kinds.check_healthy(watched, PYTHON, name)
     if name == "full_cache":
@@ -53,6 +54,7 @@ def test_a_caught_error_frees_all_that_it_would_have(watched, script):
     assert done.stdout == "0\n" and "(hidden 1.00 GiB" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_error_raised_from_c_is_left_as_it_was_and_the_locals_that_it_unwound_are_named(watched, script):
     job = """
         import ctypes, sys, torch
@@ -69,6 +71,7 @@ def test_an_error_raised_from_c_is_left_as_it_was_and_the_locals_that_it_unwound
     assert cause["line"] == 6 and "asked for 2.00 GiB" in cause["summary"] and "(kept 4.00 MiB)" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_search_by_accelerate_gives_no_cause(watched, script):
     # Its decorator is loaded alone: the whole package takes seconds to import.
     job = """

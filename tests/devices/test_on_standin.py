@@ -38,6 +38,7 @@ def run(standin, watched, script):
     return run
 
 
+@pytest.mark.slow
 def test_relief_waits_for_a_capture_to_end(run):
     source = """
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
@@ -128,6 +129,7 @@ def test_a_pluggable_allocator_leaves_the_agent_on(run, tmp_path):
     assert report["steps"] == 23 and report["pools"][-1]["peak_bytes"] > 6 * GIB
 
 
+@pytest.mark.slow
 def test_a_reading_under_mig_leaves_cuda_usable_in_a_fork(run, monkeypatch):
     """The stand-in has no partitions, so the fork is given a whole device."""
     source = """
@@ -238,6 +240,7 @@ def test_the_stand_in_itself_runs_what_training_needs_and_names_what_it_cannot(r
     ) and "stand-in GPU can't answer cudnn" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_error_in_a_frame_that_fell_back_to_eager_mode_is_explained_and_no_agent_code_is_traced(run):
     source = """
         import torch._dynamo.convert_frame as converter
@@ -267,6 +270,7 @@ def test_an_error_in_a_frame_that_fell_back_to_eager_mode_is_explained_and_no_ag
     assert done.report["causes"][0]["kind"] == "ineffective_setting" and "recompile_limit" in done.stderr
 
 
+@pytest.mark.slow
 def test_inference_is_given_no_advice_for_training_and_is_told_how_to_learn_more(run):
     source = """
         import torch
@@ -277,6 +281,7 @@ def test_inference_is_given_no_advice_for_training_and_is_told_how_to_learn_more
     assert fix.startswith("give the model fewer or shorter inputs at a time; `memwarden fit -- ")
 
 
+@pytest.mark.slow
 def test_a_graph_that_a_sampler_sums_is_blamed_before_the_cache(run):
     source = """
         import torch

@@ -58,6 +58,7 @@ def test_the_cause_is_named(watched, name, limit, kind, holder):
     assert_names(name, report["causes"][0], kind, holder)
 
 
+@pytest.mark.slow
 def test_two_causes_come_larger_first(watched):
     first, second = watched([sys.executable, JOBS / "two_causes.py"], limit="340M", awaits="cause[").report["causes"]
     assert_names("two_causes", first, "retained_objects", "outputs")
@@ -85,6 +86,7 @@ def test_a_snapshot_never_pairs_a_new_reading_with_an_old_scan(watched, script):
     assert [(cause["kind"], cause["holder"]) for cause in done.report["causes"]] == [("retained_objects", "kept")]
 
 
+@pytest.mark.slow
 def test_a_full_dev_shm_is_explained():
     if subprocess.run([*SMALL_SHM, "true"], capture_output=True).returncode:
         pytest.skip("needs the right to mount")
@@ -112,6 +114,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.slow
 def test_diagnose_names_a_leak_far_from_any_limit_and_changes_no_weight(watched, script):
     job = script(TRAINING)
     plain, diagnosed = watched([*job, "0"]), watched([*job, "0.05"], "--diagnose")

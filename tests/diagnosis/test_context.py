@@ -122,6 +122,7 @@ def test_what_one_statement_builds_is_no_leak(watched, script):
     assert (cause["kind"], cause["line"]) == ("too_large", 7) and "one at a time" in cause["fix"]
 
 
+@pytest.mark.slow
 def test_a_librarys_own_collection_is_not_to_be_made_a_deque(watched, script, tmp_path, monkeypatch):
     (tmp_path / "site-packages").mkdir()
     library = """

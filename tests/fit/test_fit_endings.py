@@ -31,6 +31,7 @@ def test_an_interrupted_rehearsal_gives_the_need_so_far(script, number):
     assert answer["pools"][1]["at_least"] and answer["pools"][1]["peak_allocated_bytes"] >= 256 << 20
 
 
+@pytest.mark.slow
 def test_a_terminal_is_shown_progress(script):
     master, slave = pty.openpty()
     with subprocess.Popen(["memwarden", "fit", "--gpu", "t4", "--", *script(HOLDS)], stderr=slave) as fit:
@@ -42,6 +43,7 @@ def test_a_terminal_is_shown_progress(script):
     assert b"memwarden: still rehearsing" in shown and b"a device holds" in shown
 
 
+@pytest.mark.slow
 def test_a_refused_call_that_the_job_catches_rules_out_a_fit(fit, script):
     job = """
         import contextlib, torch

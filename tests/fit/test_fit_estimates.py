@@ -30,6 +30,7 @@ def test_a_need_whose_range_holds_the_limit_is_too_close_to_call(fit, script):
     assert f"be {(high - GIB) / MIB:.1f} MiB short" in answer["reason"]
 
 
+@pytest.mark.slow
 def test_cudnn_takes_its_workspace_where_there_is_room_and_does_without_where_there_is_none(fit, script):
     roomy, tight = (fit(script(CONVOLUTION), "--gpu-memory", size, gpu="a100-40gb") for size in ("8G", "2500M"))
     assert roomy.device["peak_allocated_bytes"] == pytest.approx(4 * 784 * MIB, rel=0.01)
@@ -44,6 +45,7 @@ def test_a_build_with_no_kernels_for_the_device_does_not_fit(fit, script):
     assert "has no kernels for the Tesla P100" in answer["reason"]
 
 
+@pytest.mark.slow
 def test_eight_h100s_are_charged_what_real_ones_are_reported_to_take(fit):
     answer = fit(["torchrun", "--nproc-per-node=8", TESTS / "gpu/assumed_figures.py"], gpu="h100")
     figures = printed(answer, "figures:")
@@ -55,6 +57,7 @@ def test_eight_h100s_are_charged_what_real_ones_are_reported_to_take(fit):
     assert figures["graphs"] > 100
 
 
+@pytest.mark.slow
 def test_groups_that_are_bound_to_a_device_take_their_buffers_unused(fit, script):
     job = """
         import torch, torch.distributed as dist
@@ -83,6 +86,7 @@ def test_pytorchs_operator_samples_work_or_are_refused_by_name(fit, gpu, every):
     assert len(outcomes["worked"]) * every > 600
 
 
+@pytest.mark.slow
 def test_the_buffers_of_a_gathers_root_are_not_taken_for_other_ranks_contexts(fit, script):
     job = """
         import os, torch, torch.distributed as dist
@@ -95,6 +99,7 @@ def test_the_buffers_of_a_gathers_root_are_not_taken_for_other_ranks_contexts(fi
     assert root["need_bytes"] - other["need_bytes"] == pytest.approx((7 * 320 - 64) * MIB, abs=40 * MIB)
 
 
+@pytest.mark.slow
 def test_each_rank_that_touches_the_first_device_leaves_a_context_there(fit, script):
     job = """
         import os, torch

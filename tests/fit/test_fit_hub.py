@@ -84,6 +84,7 @@ def test_a_gated_models_shards_cost_their_headers_once_and_a_real_run_gets_the_w
     assert subprocess.check_output(job, text=True) == made_up.replace(" 0.0 ", " 2048.0 ")
 
 
+@pytest.mark.slow
 def test_an_error_half_way_keeps_nothing_and_a_server_without_ranges_sends_the_whole(fit, script, hub):
     job, hub.fails_after = [*script(LOADS), SHARDS[0]], 100
     assert "it needs a download that this machine could not make" in fit(job, gpu=None)["reason"]

@@ -51,6 +51,7 @@ def test_a_baseline_shows_what_grew_and_fails_a_job_that_grew_too_much(fit, trai
     (tmp_path / "before.json").write_text(json.dumps(fit([*training, "--batch-size", "32"])), encoding="utf-16")
     words = ["memwarden", "fit", "--gpu", "t4", "--baseline", "before.json", "--max-increase", "25%", "--", *training]
     grown = subprocess.run([*words, "--batch-size", "64"], cwd=tmp_path, capture_output=True, text=True)
+    assert grown.stdout.startswith("memwarden: fits, but has grown") and "headroom" not in grown.stdout
     line = next(it for it in grown.stdout.splitlines() if "over --max-increase" in it)
     assert grown.returncode == 1 and "cuda:0 needs" in line and "more than the baseline's" in line and " +" in line
     same = fit([*training, "--batch-size", "32"], *words[4:8])

@@ -12,6 +12,7 @@ class Base(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_sampling_and_a_loss_are_replayed_with_the_peak_of_a_real_run(fit, script):
     job = """
 class Diffusion(Base):
@@ -69,6 +70,7 @@ for step in range(1, 90):
     assert [name for name in LATE if f"met: {name};" not in answer.output] == []
 
 
+@pytest.mark.slow
 def test_a_method_with_a_backward_pass_or_a_loader_of_its_own_always_runs(fit, script):
     job = """
 loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(4, 1)), batch_size=2)
@@ -92,6 +94,7 @@ for _ in range(40):
     assert (output.count("learned"), output.count("validated")) == (40, 40)
 
 
+@pytest.mark.slow
 def test_a_module_that_leaves_its_loss_in_an_attribute_is_replayed_with_it(fit, script):
     job = """
 class Scored(Base):
@@ -114,6 +117,7 @@ for step in range(int(sys.argv[1])):
     assert long.device["peak_allocated_bytes"] == pytest.approx(short.device["peak_allocated_bytes"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_kept_tensor_that_counts_or_that_lengthens_a_graph_is_never_replayed(fit, script):
     job = """
 class Counting(Base):
@@ -138,6 +142,7 @@ for _ in range(60):
 
 
 @pytest.mark.parametrize("devices", ["1", "2"])
+@pytest.mark.slow
 def test_data_parallel_is_replayed_with_the_peaks_of_a_real_run(fit, script, devices):
     job = """
 class Noisy(Base):

@@ -56,6 +56,7 @@ def test_the_number_that_a_search_finds_runs_with_the_largest_context_and_the_ne
     assert "CUDA out of memory" in runs[1].stderr
 
 
+@pytest.mark.slow
 def test_growth_is_followed_to_the_last_step(fit, script):
     loop = "kept = []\nfor step in range(2500):\n    kept.append(train(torch.empty(20_480, 256, device='cuda')))"
     answer = fit(script(LINEAR + loop))
@@ -65,6 +66,7 @@ def test_growth_is_followed_to_the_last_step(fit, script):
     assert answer["causes"][0]["holder"] == "kept" and "to the host" in answer["help"][0]["change"]
 
 
+@pytest.mark.slow
 def test_slow_growth_with_no_known_end_is_not_said_to_fit(fit, script):
     loop = "kept = []\nwhile True:\n    kept.append(train(torch.empty(64, 256, device='cuda')).detach())"
     answer = fit(script(LINEAR + loop))
@@ -113,6 +115,7 @@ def test_a_recurrent_model_that_is_updated_by_hand_is_left_when_steady(fit, scri
     assert "training steps" in answer["covered"][0]
 
 
+@pytest.mark.slow
 def test_a_job_that_catches_the_error_and_tries_less_fits(fit, script):
     job = """
         import torch

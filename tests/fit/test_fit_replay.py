@@ -69,6 +69,7 @@ def test_a_loop_with_nothing_new_is_left_and_the_first_line_says_where(script, t
     assert not any("the script to its end" in it for it in lines)
 
 
+@pytest.mark.slow
 def test_what_follows_a_long_loop_without_steps_is_met(fit, script):
     loop = "torch.set_grad_enabled(False)\nfor _ in range(15_000):\n    model(torch.empty(8, 1024).cuda())\ntake(20)"
     assert fit(script(MODEL + loop))["verdict"] == "does_not_fit"
@@ -98,6 +99,7 @@ def fit(steps):
     assert answer.device["peak_allocated_bytes"] == pytest.approx(2500 * 8 << 20, rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_does_more_from_a_late_step_is_seen(fit, script):
     job = """
 class Late(torch.optim.Optimizer):
@@ -113,6 +115,7 @@ for _ in range(600):
     assert fit(script(MODEL + job))["verdict"] == "does_not_fit"
 
 
+@pytest.mark.slow
 def test_a_batch_that_pickle_cannot_rebuild_is_really_loaded(fit, script):
     job = """
 class Span:
@@ -124,6 +127,7 @@ for batch in torch.utils.data.DataLoader([Span(it) for it in range(400)], batch_
     assert answer["verdict"] == "fits" and "rehearsed again" not in answer.output
 
 
+@pytest.mark.slow
 def test_one_iterator_may_serve_every_epoch(fit, script):
     job = """
 import itertools
@@ -141,6 +145,7 @@ for _ in range(3):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_loader_that_is_replayed_gives_as_many_samples_and_loads_few(fit, script, tmp_path, workers):
     job = f"""
 import os
@@ -174,6 +179,7 @@ for _ in range(4):
     assert fit(script(MODEL + job)).device["peak_allocated_bytes"] < 300 << 20
 
 
+@pytest.mark.slow
 def test_a_failure_that_replay_has_caused_is_rehearsed_away(fit, script):
     job = """
 import ctypes
@@ -188,6 +194,7 @@ for step in range(1, 30):
     assert "rehearsed again in full" in answer.output
 
 
+@pytest.mark.slow
 def test_a_gradient_penalty_is_replayed_with_the_same_peak(fit, script, standin):
     job = """
 for _ in range(40):

@@ -60,6 +60,7 @@ def test_a_size_that_follows_from_a_large_tensor_is_a_stated_assumption(fit, scr
 
 
 @pytest.mark.parametrize("name", ["language_model", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_rehearsal_s_hooks_change_no_allocation(fit, standin, name):
     job = [sys.executable, varied_jobs.__file__, name]
     device = fit(job, gpu="a100-40gb").device
@@ -115,6 +116,7 @@ LARGE = "torch.empty(30 << 30, dtype=torch.uint8, device='cuda')"
 
 
 @pytest.mark.parametrize("test", ["x.mean() > 5", "(x > 9).any()", "not (x < 9).all()", "2 * x.mean().item() > 5"])
+@pytest.mark.slow
 def test_a_branch_on_an_unknown_value_is_rehearsed_both_ways(fit, script, test):
     answer = fit(script(f"{UNKNOWN}if {test}:\n    {LARGE}"))
     assert answer["verdict"] == "unknown"
@@ -160,6 +162,7 @@ def test_what_a_triton_kernel_writes_over_zeros_is_unknown(fit, script):
     assert "if it selects little, and 32." in answer["reason"]
 
 
+@pytest.mark.slow
 def test_small_weights_are_unknown_once_their_steps_are_skipped(fit, script):
     job = """
 import torch
@@ -175,3 +178,31 @@ if loss < 0.01:
 """
     answer = fit(script(job))
     assert answer["verdict"] == "unknown" and "decides a branch" in answer["reason"]
+
+
+def test_a_branch_whose_other_way_fails_is_not_said_to_be_rehearsed_both_ways(fit, script):
+    answer = fit(script("import sys, torch\nif torch.empty(1 << 20, device='cuda').sum() > 5:\n    sys.exit(3)"))
+    assert answer["verdict"] == "fits" and not any("both ways" in it for it in answer["covered"])
+    assert any("the other way of the branch at job.py:2" in it for it in answer["not_covered"])
+
+
+BEST_CHECKPOINT = """
+import torch
+model, best = torch.nn.Linear(1024, 1024).cuda(), float("inf")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(5):
+    (loss := model(torch.empty(8, 1024, device="cuda")).sum()).backward()
+    optimizer.step()
+    if loss < best:
+        {}
+torch.load("best.pt")
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_fails_one_way_of_a_branch_is_rehearsed_the_other_way_unless_that_sees_less(fit, script):
+    answer = fit(script(BEST_CHECKPOINT.format("torch.save(step, 'best.pt')")))
+    assert answer["verdict"] == "fits"
+    assert answer["not_covered"] == ["one way of the branch at job.py:8, on which the job failed"]
+    answer = fit(script(BEST_CHECKPOINT.format("exit(0)")))
+    assert answer["verdict"] == "unknown" and "best.pt" in answer["reason"]

@@ -107,6 +107,7 @@ def test_ranks_that_load_onto_the_first_device_and_a_gathered_save_are_named(fit
     assert len({it["need_bytes"] for it in answer["pools"][2:]}) == 1
 
 
+@pytest.mark.slow
 def test_a_batch_size_in_a_configuration_file_is_advised_as_the_file_spells_it(fit, script, tmp_path):
     job = """
         import json, sys, torch
@@ -132,6 +133,7 @@ def test_the_headroom_of_a_job_that_fits_is_real(fit, training):
     assert fit([*training, "--batch-size", "64"], gpu=headroom["gpu"])["verdict"] == "fits"
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_the_job_saves_and_loads_again_has_its_whole_size(fit, script):
     job = """
         import torch

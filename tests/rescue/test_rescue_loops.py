@@ -50,12 +50,14 @@ def test_seeded_leaks(tmp_path, capped, seed):
     print("ADDED", [round(back["at_s"] - asked["at_s"], 2) for asked, back in tries], "OF", done.report["duration_s"])
 
 
+@pytest.mark.slow
 def test_a_job_that_ends_in_time_is_left_alone(tmp_path, capped):
     done = rescue(tmp_path, job("loop", 335, 1024), before=capped("400M"))
     assert done.returncode == 0 and done.report["pools"][0]["peak_bytes"] > 340 << 20
     assert not entries(done.report, "asked") and not entries(done.report, "relieved")
 
 
+@pytest.mark.slow
 def test_collecting_is_enough_for_cycles(tmp_path, capped, script):
     command = script("""
         import gc, time

@@ -55,6 +55,7 @@ def _no_hash_seed(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
 
 
+@pytest.mark.slow
 def test_unseeded_draws_repeat_in_every_process_and_in_a_later_command(tmp_path, script):
     command = script(DRAWS)
     assert rescue(tmp_path / "first", command, "--max-restarts", "1").returncode == 75

@@ -101,6 +101,7 @@ def leak():
 
 
 @pytest.mark.parametrize("how", ["busy", "on a thread", "in a PID namespace"])
+@pytest.mark.slow
 def test_a_process_that_takes_no_steps_is_woken(watched, script, how):
     wrapper = ["unshare", "--pid", "--fork", "--mount-proc"] * (how == "in a PID namespace")
     if subprocess.run([*wrapper, "true"], capture_output=True).returncode:
@@ -112,6 +113,7 @@ def test_a_process_that_takes_no_steps_is_woken(watched, script, how):
     assert cause["holder"] == "kept" and "job.py" in cause["summary"]
 
 
+@pytest.mark.slow
 def test_where_no_thread_can_be_loaded_that_is_said(watched, script):
     done = watched(
         ["sh", "-c", 'rm "$MEMWARDEN_LINK/waker.so"; exec "$@"', "sh", *script(LEAK + "leak()")], "--diagnose"
@@ -130,6 +132,7 @@ def test_a_job_may_take_sigurg_for_itself():
     )
 
 
+@pytest.mark.slow
 def test_two_optimizers_make_one_step(watched, script):
     source = """
         import torch
@@ -142,6 +145,7 @@ def test_two_optimizers_make_one_step(watched, script):
     assert (report["steps"], report["total_steps"]) == (23, None)
 
 
+@pytest.mark.slow
 def test_steps_between_reports_are_all_counted(watched, script):
     source = """
         import torch
@@ -155,6 +159,7 @@ def test_steps_between_reports_are_all_counted(watched, script):
     assert watched(script(source)).report["steps"] == 4000
 
 
+@pytest.mark.slow
 def test_the_trainer_gives_its_last_step(watched, script):
     source = """
         import torch, transformers
@@ -171,6 +176,7 @@ def test_the_trainer_gives_its_last_step(watched, script):
     assert (report["outcome"], report["steps"], report["total_steps"]) == ("completed", 14, 14)
 
 
+@pytest.mark.slow
 def test_lightning_gives_its_last_step(watched, script):
     source = """
         import lightning, torch

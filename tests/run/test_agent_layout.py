@@ -9,6 +9,7 @@ import tempfile
 import pytest
 
 
+@pytest.mark.slow
 def test_a_frameworks_file_is_loaded_only_with_the_framework(watched, script):
     source = """
         import importlib.util, sys
@@ -46,6 +47,7 @@ def messages_of(script):
     return run
 
 
+@pytest.mark.slow
 def test_a_late_agent_hooks_once_takes_no_signal_and_is_silent_when_detached(messages_of):
     source = """
         import signal, sys, torch

@@ -48,6 +48,7 @@ def test_a_kill_that_the_job_survives_is_only_noted(watched):
 
 
 @pytest.mark.parametrize("rest", ["| cat", "; sleep 3; echo later >&2"])
+@pytest.mark.slow
 def test_a_kill_that_the_command_outlives_is_told_with_its_cause_and_fails_check(watched, script, rest):
     leak = script("import time\nkept = []\nwhile True:\n    kept.append(b'x' * (1 << 20))\n    time.sleep(0.04)")
     done = watched(["sh", "-c", f'"$0" "$1" {rest}', *leak], limit="200M")
@@ -150,6 +151,7 @@ def test_a_job_that_crawls_at_the_limit_is_told_so(watched, script):
     assert "may hang" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_spike_under_a_declared_limit_is_traced(watched, script):
     source = "import time\ntime.sleep(1)\nfor _ in range(2):\n    spike = b'x' * (1500 << 20)"
     recording = next(watched(script(source), "--limit", "400M").out.iterdir()).read_text()

@@ -50,6 +50,7 @@ def start_waiting(public):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **as_user(OWNER, public))
 
 
+@pytest.mark.slow
 def test_an_ordinary_user_gets_the_kill_the_forecast_and_the_line(public, capped):
     job = shutil.copy(LEAK, public)
     drop = ["setpriv", f"--reuid={OWNER}", f"--regid={OWNER}", "--clear-groups", public / "memwarden"]

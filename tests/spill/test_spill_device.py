@@ -41,6 +41,7 @@ def run(standin, watched, script):
     return run
 
 
+@pytest.mark.slow
 def test_a_long_batch_finishes_and_its_host_memory_is_given_back(run):
     done = run("""
         cached = take(3)
@@ -63,6 +64,7 @@ def test_a_long_batch_finishes_and_its_host_memory_is_given_back(run):
     assert checked.returncode == 0 and "from a device to the host" in checked.stdout
 
 
+@pytest.mark.slow
 def test_what_is_meant_to_fail_still_fails(run):
     done = run(
         """
@@ -93,6 +95,7 @@ def test_what_is_meant_to_fail_still_fails(run):
     assert any(note.startswith("`own_search` in job.py handles") for note in done.report["notes"])
 
 
+@pytest.mark.slow
 def test_the_hosts_limit_holds_and_the_device_keeps_room_for_its_libraries(run):
     done = run(
         """
@@ -110,6 +113,7 @@ def test_the_hosts_limit_holds_and_the_device_keeps_room_for_its_libraries(run):
     assert done.report["device_errors"][0]["fatal"]
 
 
+@pytest.mark.slow
 def test_a_first_step_keeps_room_for_libraries_and_the_collector_cannot_hang_a_spill(run):
     done = run(
         """

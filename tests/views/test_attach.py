@@ -2,9 +2,11 @@
 
 import signal
 
+import pytest
 from recordings import memwarden, report
 
 
+@pytest.mark.slow
 def test_a_leak_is_forecast_against_the_jobs_own_limit(tmp_path, script, capped, background):
     source = """
         import time

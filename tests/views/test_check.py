@@ -60,6 +60,7 @@ def test_a_real_leak_far_from_the_limit(watched, script, most, status):
     assert ("--mem=64M" in text, "still growing" in text) == (status == 0, status == 1)
 
 
+@pytest.mark.slow
 def test_a_long_start_before_a_short_trial_is_no_leak(watched, script):
     job = script("""
         import time, memwarden

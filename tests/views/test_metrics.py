@@ -37,6 +37,7 @@ def served(background, obedient):
 
 
 @needs_prometheus
+@pytest.mark.slow
 def test_prometheus_scrapes_a_run_and_fires_a_rule(served, tmp_path, background, until):
     subprocess.run(["promtool", "check", "rules", RULES], check=True)
     scrape = {"job_name": "train", "static_configs": [{"targets": [urllib.parse.urlsplit(served).netloc]}]}

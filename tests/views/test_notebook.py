@@ -61,6 +61,7 @@ def notebook(tmp_path):
         kernel.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_a_forecast_in_the_cell_and_the_report_inline(notebook):
     _, cell = notebook(MEMWARDEN_LIMIT="330M")
     assert "watching this kernel" in cell("%load_ext memwarden")[0]
@@ -73,6 +74,7 @@ def test_a_forecast_in_the_cell_and_the_report_inline(notebook):
     assert "watching this kernel" in cell("%reload_ext memwarden")[0]
 
 
+@pytest.mark.slow
 def test_a_leak_gets_its_holder_and_its_cell_and_a_verdict_after_the_kernel_dies(notebook, capped, until):
     client, cell = notebook(capped("400M"))
     cell(DEFINE), cell("%load_ext memwarden")

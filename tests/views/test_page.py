@@ -213,6 +213,7 @@ def test_a_job_that_spills_shows_what_was_spilled(opened, watched, script):
     assert "spilled" in page.inner_text(".legend") and "spill" in page.inner_text(".story")
 
 
+@pytest.mark.slow
 def test_a_rehearsal_draws_its_worst_step_with_the_waste_marked(opened, tmp_path):
     job = [sys.executable, Path(__file__).parents[1] / "fit/jobs/wasteful.py", "idle_encoder"]
     memwarden("fit", "--gpu", "t4", "--html", "fit.html", "--out", "rec", "--", *job, cwd=tmp_path, check=True)

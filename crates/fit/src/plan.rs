@@ -18,6 +18,9 @@ pub struct Plan {
     pub ranks: Vec<u32>,
     #[serde(skip)]
     pub last_step: Option<u64>,
+    /// The steps and the device's peak of a rehearsal that failed. This one replaces it only if it reaches both.
+    #[serde(skip)]
+    pub must_reach: Option<(u64, u64)>,
 }
 
 impl Default for Plan {
@@ -29,6 +32,7 @@ impl Default for Plan {
             other_guess: None,
             ranks: Vec::new(),
             last_step: None,
+            must_reach: None,
         }
     }
 }

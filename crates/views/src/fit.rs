@@ -30,7 +30,12 @@ pub fn need(need: &Need) -> String {
 /// Describes the range of a need. It is `None` if the need is only a lower bound, or if both ends would read the same.
 fn range(need: &Need) -> Option<String> {
     let [low, high] = need.range_bytes.filter(|_| !need.at_least)?.map(format_size);
-    (low != high).then(|| format!("{low} to {high}, since what the driver and its libraries take is estimated"))
+    let place = if need.name.is_device() { "" } else { " on the host" };
+    (low != high).then(|| format!("{low} to {high}, since what the driver and its libraries take{place} is estimated"))
+}
+
+fn has_grown(answer: &Answer) -> bool {
+    answer.baseline.iter().any(|it| it.is_too_much)
 }
 
 pub fn headline(answer: &Answer) -> String {
@@ -39,6 +44,9 @@ pub fn headline(answer: &Answer) -> String {
     let how_far = answer.left_at_step.map(|it| format!(" as far as step {}", format_count(it))).unwrap_or_default();
     match (answer.verdict, answer.largest) {
         (Verdict::Fits, Some(largest)) => format!("{largest} is the largest that fits{how_far}: {tightest}"),
+        (Verdict::Fits, None) if has_grown(answer) => {
+            format!("fits{how_far}, but has grown by more than --max-increase allows: {tightest}")
+        }
         (Verdict::Fits, None) => format!("fits{how_far}: {tightest}"),
         (Verdict::DoesNotFit, _) => format!("does not fit: {}", answer.reason.as_ref().unwrap_or(&tightest)),
         (Verdict::Unknown, _) => format!("unknown: {}", answer.reason.as_deref().unwrap_or_default()),
@@ -142,7 +150,7 @@ pub fn advice(answer: &Answer) -> Vec<(&'static str, String)> {
     let is_host_over = answer.pools.first().is_some_and(Need::may_be_over);
     let request = answer.request_bytes.filter(|_| answer.verdict != Verdict::Unknown && !is_host_over);
     let request = request.map(|bytes| ("ask for", format!("--mem={}", format_request(bytes))));
-    let headroom = answer.headroom.iter().flat_map(headroom).map(|it| ("headroom", it));
+    let headroom = answer.headroom.iter().filter(|_| !has_grown(answer)).flat_map(headroom).map(|it| ("headroom", it));
     answer.help.iter().map(|it| ("help", help(it))).chain(headroom).chain(request).collect()
 }
 

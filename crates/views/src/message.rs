@@ -134,7 +134,9 @@ pub fn withdrawal(withdrawal: &Withdrawal, summary: &Summary) -> Message {
     let alert = summary.alerts.iter().rfind(|it| it.kind == withdrawal.kind && it.pool == withdrawal.pool);
     let killed_since = alert.zip(summary.last_kill).is_some_and(|(alert, (at, _))| at >= alert.at_s);
     let reason = match withdrawal.reason {
-        Reason::GrowthStopped | Reason::Eased if killed_since => "an OOM kill has freed memory",
+        Reason::GrowthStopped | Reason::Eased if killed_since => {
+            "the kernel has already killed a process for lack of memory"
+        }
         Reason::GrowthStopped => "the growth has stopped",
         Reason::WasStartUp => "the growth was part of start-up, and steps have now begun",
         Reason::FinishesFirst => "the job ends before it reaches the limit",

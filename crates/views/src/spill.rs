@@ -85,8 +85,7 @@ pub fn totals(summary: &Summary) -> Option<String> {
 
 pub fn hint(summary: &Summary) -> Option<String> {
     let source = &summary.pool(&PoolId::Host)?.limit_source;
-    let text =
-        "`memwarden run --spill` would probably have kept it going, on a local disk, and measured all that it needs";
+    let text = "`memwarden run --spill` would probably have kept it going, by moving memory to a local disk";
     // Ray's monitor and a declared limit are not the kernel's.
     (would_have_helped(summary) && (source.starts_with("cgroup") || source == "machine")).then(|| text.to_owned())
 }

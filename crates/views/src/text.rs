@@ -19,11 +19,17 @@ const MAX_CAUSES: usize = 8;
 /// A pool that stayed below this share of its limit played no part in how the job ended.
 const MIN_VERDICT_SHARE: f64 = 0.5;
 
-fn peak(pool: &Pool) -> String {
+fn peak(pool: &Pool, summary: &Summary) -> String {
     let percent = 100.0 * pool.peak_bytes as f64 / pool.limit_bytes as f64;
     let (peak, limit) = (format_size(pool.peak_bytes), format_size(pool.limit_bytes));
     let mut text =
         format!("{} peaked at {peak} of {limit}, {percent:.0}% ({})", pool_name(&pool.name), pool.limit_source);
+    if pool.limit_source == "machine" {
+        text += "; that includes other programs";
+    }
+    if pool.peak_bytes > pool.limit_bytes && summary.spill.is_some() {
+        text += "; that includes spilled memory";
+    }
     if pool.swap_bytes > 0 {
         text += &format!("; the job can also use {} of swap before it is killed", format_size(pool.swap_bytes));
     }
@@ -32,7 +38,9 @@ fn peak(pool: &Pool) -> String {
 
 fn opening(summary: &Summary, worth_showing: impl Fn(&Pool) -> bool) -> Message {
     let mut message = Message::new(headline(summary));
-    message.details.extend(summary.pools.iter().filter(|pool| worth_showing(pool)).map(|pool| ("note", peak(pool))));
+    message
+        .details
+        .extend(summary.pools.iter().filter(|pool| worth_showing(pool)).map(|pool| ("note", peak(pool, summary))));
     message.details.extend(crate::rescue::totals(summary).map(|totals| ("note", totals)));
     let standing = summary.alerts.iter().rfind(|it| it.kind == AlertKind::Forecast && it.withdrawn_at_s.is_none());
     let growth = standing.and_then(|alert| {

@@ -106,6 +106,7 @@ impl Rehearser {
                 (outcome, overdraws) = (strict, false);
             }
         }
+        outcome.answer.not_covered.extend(outcome.rehearsal.failed_branch(site_of));
         for plan in outcome.rehearsal.doubts(outcome.answer.verdict) {
             if outcome.answer.verdict != Verdict::Unknown {
                 complain("note", "the job acts on values that a rehearsal can't know, so other values are tried too");
@@ -130,6 +131,7 @@ impl Rehearser {
                 complain("note", &why);
                 self.plan = plan;
             } else {
+                self.plan.must_reach = None;
                 return Ok(outcome);
             }
         }

@@ -52,12 +52,34 @@ impl Rehearsal {
         let failure = self.failure.as_ref();
         let is_explained = failure.is_some_and(|it| it.is_device_oom || it.wants_download || it.lacks_module());
         let has_failed = matches!((&self.ending, &self.fault), (Ending::Failed(_), _) | (Ending::Complete, Some(_)));
-        let may_be_ours =
-            self.has_replayed && self.fatal_refusal().is_none() && !is_explained && self.refusal().is_none();
-        (self.plan.replays && has_failed && may_be_ours).then(|| {
-            let why = "the job failed after repeated work had been skipped, so it is rehearsed again in full";
-            (Plan { replays: false, ..self.plan.clone() }, why.to_owned())
-        })
+        let may_be_ours = has_failed && self.fatal_refusal().is_none() && !is_explained && self.refusal().is_none();
+        let peak = self.devices.values().map(|it| it.allocated).max().unwrap_or(0);
+        let in_full = Plan { replays: false, other_guess: None, must_reach: None, ..self.plan.clone() };
+        if let Some((steps, bytes)) = self.plan.must_reach {
+            let is_cut_short = !has_failed && self.ending != Ending::Complete;
+            let falls_short = has_failed || (!is_cut_short && (self.steps.run < steps || peak < bytes));
+            let why = "the other way got no further, so the first way is rehearsed again in full";
+            return falls_short.then(|| (in_full, why.to_owned()));
+        }
+        if !(self.plan.replays && may_be_ours) {
+            return None;
+        }
+        // A script may need a branch to be taken at least once, as when it loads the best checkpoint that it saved.
+        let has_guessed = self.guesses.iter().any(|it| it.kind == Guessed::Branch && it.is_users);
+        if has_guessed && self.plan.other_guess.is_none() && self.fault.is_none() {
+            let (other_guess, must_reach) = (Some(Guessed::Branch), Some((self.steps.run, peak)));
+            let why = "the job failed after a branch on an unknown value, so it is rehearsed again the other way";
+            return Some((Plan { other_guess, must_reach, ..self.plan.clone() }, why.to_owned()));
+        }
+        let why = "the job failed after repeated work had been skipped, so it is rehearsed again in full";
+        self.has_replayed.then(|| (Plan { replays: false, ..self.plan.clone() }, why.to_owned()))
+    }
+
+    /// For a rehearsal that took the other way of a branch, because the first way failed.
+    pub fn failed_branch(&self, site_of: SiteOf) -> Option<String> {
+        let place =
+            (self.plan.other_guess == Some(Guessed::Branch)).then(|| self.places_of(Guessed::Branch, site_of))?;
+        Some(format!("one way of the branch at {place}, on which the job failed"))
     }
 
     /// The guesses that could overturn this verdict, each with the plan that tries it the other way.
@@ -77,7 +99,7 @@ impl Rehearsal {
             let last_step = is_short.then_some(last + STEPS_PAST_GUESS);
             Some(Plan { other_guess: Some(*kind), last_step, ..self.plan.clone() })
         };
-        kinds.iter().filter_map(plan).collect()
+        kinds.iter().filter(|it| self.plan.other_guess != Some(**it)).filter_map(plan).collect()
     }
 
     /// Updates `answer` with the answer of a rehearsal that guessed the other way.
@@ -87,7 +109,9 @@ impl Rehearsal {
         let need = |it: &Answer| it.tightest().map_or(0, |it| it.need_bytes);
         let peak = |it: &Answer| it.pools.iter().filter_map(|it| it.peak_allocated_bytes).max().unwrap_or(0) as f64;
         let (own, their) = (format_size(need(answer)), format_size(need(&theirs)));
-        let is_cut_short = matches!(other.ending, Ending::TimedOut(_) | Ending::Interrupted | Ending::OutOfMemory);
+        let is_cut_short = matches!(other.ending, Ending::TimedOut(_) | Ending::Interrupted | Ending::OutOfMemory)
+            || other.fatal_refusal().is_some()
+            || other.fault.is_some();
         let reason = match kind {
             Guessed::Size if theirs.verdict == Verdict::Fits => {
                 format!(
@@ -108,8 +132,13 @@ impl Rehearsal {
                     theirs.reason.unwrap_or_default()
                 )
             }
+            // The other way may only stop the job, as a test for divergence does.
+            Guessed::Branch if theirs.verdict != Verdict::Fits => {
+                let why = theirs.reason.unwrap_or_default();
+                return answer.not_covered.push(format!("the other way of the branch at {place}, on which {why}"));
+            }
             Guessed::Branch => {
-                if theirs.verdict == Verdict::Fits && need(&theirs) > need(answer) {
+                if need(&theirs) > need(answer) {
                     answer.pools = theirs.pools;
                 }
                 return answer.covered.push(format!("both ways of the branch at {place}"));

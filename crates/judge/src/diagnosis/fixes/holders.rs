@@ -157,7 +157,9 @@ pub fn texts_of_line(lineage: &[&Node]) -> &'static [&'static str] {
 /// The library that owns the holder, as its variable or private attribute. The user can't change such a holder.
 pub fn owner<'a>(lineage: &[&'a Node]) -> Option<&'a str> {
     let of_scope = lineage.first().filter(|root| root.in_library).and_then(|root| root.scope.split('.').next());
-    let private = lineage.windows(2).find(|pair| !pair[0].package.is_empty() && pair[1].label.starts_with("._"));
+    // A trainer's private attribute may lead to the user's own model, and what that keeps is the user's.
+    let below_users = &lineage[lineage.iter().rposition(|node| node.is_users).unwrap_or(0)..];
+    let private = below_users.windows(2).find(|pair| !pair[0].package.is_empty() && pair[1].label.starts_with("._"));
     // A library's frame may hold the user's own object, as a worker holds its data set.
     let reaches_users = lineage.iter().any(|node| node.is_users);
     private.map(|pair| pair[0].package.as_str()).or(of_scope.filter(|_| !reaches_users))
@@ -171,6 +173,17 @@ pub fn releaser<'a>(lineage: &[&'a Node], library: &str) -> Option<&'a Node> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_the_users_object_keeps_is_not_the_librarys_that_leads_to_it() {
+        let node =
+            |label: &str, package: &str| Node { label: label.into(), package: package.into(), ..Node::default() };
+        let (trainer, connector) = (node("trainer", "lightning"), node("._connector", "lightning"));
+        let (model, outputs) = (Node { is_users: true, ..node(".model", "") }, node(".outputs", ""));
+        assert_eq!(owner(&[&trainer, &connector, &outputs]), Some("lightning"));
+        assert_eq!(owner(&[&trainer, &connector, &model, &outputs]), None);
+        assert_eq!(owner(&[&model, &node(".metric", "torchmetrics"), &node("._cache", "")]), Some("torchmetrics"));
+    }
 
     #[test]
     fn a_variable_counts_only_in_its_own_package() {
