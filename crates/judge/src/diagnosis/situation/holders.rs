@@ -95,6 +95,22 @@ pub fn lineage(census: &Census, index: usize) -> Vec<&Node> {
     nodes
 }
 
+/// For each node, how much the gradients of tensors that it already had have gained. That is no growth, since the same
+/// weights have gradients in one part of a step and none in another.
+fn gradients_of_old_tensors(nodes: &[Node], befores: &[Option<&Node>]) -> Vec<f64> {
+    let mut gains = vec![0.0; nodes.len()];
+    for (index, node) in nodes.iter().enumerate().rev() {
+        // A node with more tensors keeps the sum of its children's figures.
+        if let Some(before) = befores[index].filter(|it| node.tensors <= it.tensors) {
+            gains[index] = node.gradient_bytes as f64 - before.gradient_bytes as f64;
+        }
+        if let Some(parent) = node.parent.filter(|&parent| parent < index) {
+            gains[parent] += gains[index];
+        }
+    }
+    gains
+}
+
 /// The most specific names that each gained at least `min_bytes` bytes, or whose graph lengthened.
 pub fn grown<'a>(earlier: &Census, later: &'a Census, min_bytes: f64) -> Vec<Holder<'a>> {
     let (old, new) = (named(earlier), named(later));
@@ -103,15 +119,17 @@ pub fn grown<'a>(earlier: &Census, later: &'a Census, min_bytes: f64) -> Vec<Hol
         earlier.nodes.iter().find(|it| it.address != 0 && (it.address, &it.class) == (node.address, &node.class))
     };
     let nothing = Node::default();
-    let compare = |index: usize| {
-        let Named { scope, path, node } = &new[index];
+    let before = |Named { scope, path, node }: &Named| {
         let before = old.get(&(*scope, path.as_str())).copied().or_else(|| same(node));
         // A node that the earlier census never reached may not have been empty, so it can't be compared.
-        let before = before.or((node.stage < earlier.stages).then_some(&nothing))?;
+        before.or((node.stage < earlier.stages).then_some(&nothing))
+    };
+    let befores: Vec<_> = new.iter().map(before).collect();
+    let gradients = gradients_of_old_tensors(&later.nodes, &befores);
+    let compare = |index: usize| {
+        let (Named { path, node, .. }, before) = (&new[index], befores[index]?);
         let gain = |value: fn(&Node) -> u64| value(node) as f64 - value(before) as f64;
-        // The same weights have gradients in one part of a step and none in another.
-        let gradients = if gain(|it| it.tensors) > 0.0 { 0.0 } else { gain(|it| it.gradient_bytes) };
-        let (gained, items) = (gain(|it| it.bytes) - gradients, gain(|it| it.items));
+        let (gained, items) = (gain(|it| it.bytes) - gradients[index], gain(|it| it.items));
         let longer = items > 0.0 && items / node.items as f64 >= LENGTHENED_SHARE * gained / node.bytes as f64;
         let graph_nodes_gained = gain(|it| it.graph_nodes);
         let fills = node.capacity > 0 && node.address == before.address && gain(|it| it.unfilled_bytes) < 0.0;
@@ -210,6 +228,21 @@ mod tests {
         };
         assert!(paths(&at(9, 0), &at(9, 900)).is_empty());
         assert_eq!(grown(&at(9, 900), &at(12, 1200), 50.0)[0].gained, 600.0);
+    }
+
+    #[test]
+    fn gradients_beside_a_list_that_lengthens_do_not_hide_it() {
+        let at = |count: u64, gradient_bytes| {
+            let (weights, seen, top) = (900 + gradient_bytes, 100 * count, Some(0));
+            let mut census =
+                census(1, &[(None, "t", weights + seen, 0), (top, ".model", weights, 0), (top, ".seen", seen, count)]);
+            let figures = [(9 + count, gradient_bytes), (9, gradient_bytes), (count, 0)];
+            census.nodes.iter_mut().zip(figures).for_each(|(it, new)| (it.tensors, it.gradient_bytes) = new);
+            census
+        };
+        for (before, after) in [(0, 900), (900, 0), (300, 900)] {
+            assert_eq!(paths(&at(5, before), &at(7, after)), ["t.seen"]);
+        }
     }
 
     #[test]
