@@ -88,6 +88,9 @@ def test_a_leaking_ray_train_job_finishes(tmp_path, capped):
     assert not (tmp_path / "runs/leaky/memwarden/saves").exists()
     first = report(min((tmp_path / "runs/leaky/memwarden").glob("*.jsonl")))
     host, cause = first["pools"][0], first["causes"][0]
+    checked = ["memwarden", "check", tmp_path / "runs/leaky/memwarden", "--max-peak", "4G"]
+    peak = subprocess.run(checked, capture_output=True, text=True).stdout
+    assert "host peaked at" in peak and "other programs" not in peak
     assert host["limit_bytes"] == int(0.8 * (4 << 30)) and host["limit_source"].startswith("Ray's kill threshold, 80%")
     assert first["outcome"] == "rescued" and cause["holder"].endswith(".pictures")
     assert cause["source"].startswith("self.pictures.append(") and "cause[retained_objects]" in output

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::fmt;
 
+/// The source of a limit that Ray enforces starts with this.
+pub const RAY_LIMIT_SOURCE: &str = "Ray's kill threshold";
+
 /// Recorded as its name: `host`, `shm`, `cuda:0`. Pools sort in the order in which views list them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "String", into = "String")]

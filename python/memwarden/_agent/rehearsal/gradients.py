@@ -26,7 +26,8 @@ class Pass:
 
 def nodes_between(outputs: list[Any], inputs: list[Any]) -> set[Any]:
     known = {it.grad_fn for it in inputs if it is not None} | {None}
-    found, queue = set(), [it.grad_fn for it in outputs]
+    found: set[Any] = set()
+    queue = [it.grad_fn for it in outputs]
     while queue and len(found) < MAX_NODES:
         if (node := queue.pop()) not in found and node not in known:
             found.add(node)

@@ -149,7 +149,7 @@ class Replayer:
         living, reads = given.let_go(), (values.Reads.branches, values.Reads.numbers, values.Reads.draws)
         before = arguments.note_contents(given.containers)
         kept, drawn, names = self.state.tensor_ids(), state.random_state(), link.is_logging and self.state.snapshot()
-        record, first_serial, first_node = Run(), shared[SERIAL], torch.autograd._get_sequence_nr()
+        record, first_serial, first_node = Run(), shared[SERIAL], torch._C._autograd._get_sequence_nr()
         Now.is_forbidden += not self.is_outer
         try:
             result = run()

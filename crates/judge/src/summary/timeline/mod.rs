@@ -10,7 +10,7 @@ pub use trend::Growth;
 
 use crate::Summary;
 use crate::common::growth::Window;
-use crate::common::pool::PoolId;
+use crate::common::pool::{PoolId, RAY_LIMIT_SOURCE};
 use crate::record::devices::DeviceError;
 use crate::record::event::{Event, Fact, Raised, Sample};
 use crate::record::evidence::Snapshot;
@@ -234,7 +234,8 @@ impl Timeline {
 
     pub fn job_peak(&self, summary: &Summary) -> Option<JobPeak> {
         let pool = summary.pool(&PoolId::Host).filter(|pool| pool.peak_bytes > 0)?;
-        let estimated = !self.share.is_alone();
+        // Ray's own processes are not the workers' children, but the job can't run without them.
+        let estimated = !self.share.is_alone() && !pool.limit_source.starts_with(RAY_LIMIT_SOURCE);
         Some(JobPeak { bytes: if estimated { self.share.highest() } else { pool.peak_bytes }, estimated })
     }
 

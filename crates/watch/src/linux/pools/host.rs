@@ -2,6 +2,7 @@
 
 use super::super::spill::Follower;
 use super::pool::{Observation, Pool, Query};
+use memwarden_judge::common::pool::RAY_LIMIT_SOURCE;
 use memwarden_judge::sampling::{EARLY_ENOUGH, movement_bytes, sample_interval_s};
 use memwarden_judge::{Fact, PoolId};
 use memwarden_sensors::{CgroupFollower, DeclaredLimit, Host, MemoryPressure, Reading};
@@ -145,7 +146,7 @@ fn others_bytes(known: Option<u64>, measured: u64, moved: Option<u64>) -> u64 {
 
 /// Ray kills before the kernel does, however much swap is free.
 fn under_ray(reading: Reading, share: f64) -> Reading {
-    let limit_source = format!("Ray's kill threshold, {:.0}% of {}", 100.0 * share, reading.limit_source).into();
+    let limit_source = format!("{RAY_LIMIT_SOURCE}, {:.0}% of {}", 100.0 * share, reading.limit_source).into();
     let limit_bytes = (share * reading.limit_bytes as f64) as u64;
     Reading { limit_bytes, limit_source, swap_limit_bytes: 0, swap_used_bytes: 0, ..reading }
 }
