@@ -106,7 +106,7 @@ class Arguments:
         return (*digests, *(hash(it.tobytes()) for it in self.arrays if of_numbers or it.dtype.kind != "f"))
 
     def host_indices(self) -> tuple[int, ...]:
-        """On a GPU, indices on the host are lengths and the like, which a call reads unnoticed."""
+        """In a GPU job, integers on the host are usually lengths. The rehearsal can't see a call read them."""
         on_host = (it for it in self.tensors if not it.is_cuda and it.dtype in values.INDEX_TYPES and it.dim() == 1)
         return tuple(map(_hash, on_host)) if findings.has_gpu else ()
 

@@ -109,7 +109,7 @@ def selects_all() -> bool:
 
 
 def number() -> float:
-    """It falls from step to step, as a loss does, so that a job does not stop early for want of progress."""
+    """The number falls from step to step, as a loss does, so that the job's early stopping does not end it."""
     low, high = GUESS_RANGE
     return float(low + (high - low) / (1 + progress.Steps.count / 1000))
 

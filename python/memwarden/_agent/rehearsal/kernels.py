@@ -19,9 +19,9 @@ from .kernel_filter import ALWAYS, IF_ALL_KNOWN, IF_ANY_KNOWN, IF_KNOWN_OR_ON_HO
 
 _C: Any = torch._C
 _KEY, _CUDA, _CPU = _C.DispatchKey.BackendSelect, _C.DispatchKey.CUDA.value, _C.DispatchKey.CPU
-# It has one kernel for every device.
+# The copy has one kernel for all devices, so it is not listed under CUDA.
 COPY = "aten::copy_"
-# They change no values.
+# These operations change no values.
 LEFT_ALONE: tuple[str, ...] = (
     *("aten::set_", "aten::resize_", "aten::record_stream", "aten::is_", "aten::_assert", "aten::_has_"),
 )

@@ -45,7 +45,7 @@ class Pass:
         # A sampler that repeats another one for ever is as long as that one.
         self.length = _length(sampler) or _length(getattr(sampler, "sampler", None))
         self.batch_size, self.workers = getattr(sampler, "batch_size", None), iterator._num_workers
-        # Workers were given these before the pass could be seen.
+        # The workers were sent this many batches before the agent saw the pass.
         self.ahead = getattr(iterator, "_send_idx", 0)
         self.sizes: dict[int, int] = {}
         self.drawn = self.ahead
@@ -224,7 +224,7 @@ def _next_batch(fetch: Any, iterator: Any) -> Any:
             source.loaded_at = shared[SERIAL]
             batch = this.load(fetch, iterator)
         else:
-            # The data set may be on the device.
+            # A data set on the device must still count as read, or it would be taken for waste.
             use_again(source.loaded_at)
             replay.note_replay()
             iterator._num_yielded, source.is_copied = iterator._num_yielded + 1, True

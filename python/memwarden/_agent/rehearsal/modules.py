@@ -14,10 +14,10 @@ from ..core.patching import around
 from . import bill, compilers, findings, gradients, labels, methods, optimizers, progress, ranks, replay
 from .native import CALL, MODULE, PHASE, SERIAL, shared
 
-# These put hooks on gradients that expect every backward pass to be real, unless the whole model is replayed.
+# These packages hook gradients and expect every backward pass to be real, so only the whole model may be replayed.
 SHARDING = ("torch.distributed.fsdp", "torch.distributed._composable", "fairscale", "megatron", "deepspeed")
 DDP = "torch.nn.parallel.distributed"
-# Their backward pass and their step go through the wrapper too, so nothing in them is replayed.
+# These packages also run the backward pass and the step through their wrapper, so nothing in them is replayed.
 ENGINES = ("megatron", "deepspeed")
 
 _replayers: dict[int, tuple[Any, replay.Replayer]] = {}
@@ -61,7 +61,7 @@ def _run_or_replay(call: Any, module: Any, args: tuple[Any, ...], kwargs: dict[s
         # `DataParallel` makes new replicas for each call, so only the whole call is worth replaying.
         has_replicas = isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1
         forbids = has_replicas or _comes_from(kind, SHARDING + ENGINES)
-        # DDP has synchronised in its real runs. Told not to, it no longer waits for its parameters' gradients.
+        # DDP has synchronised in its real runs. With that off, it does not wait for replayed gradients.
         skips_sync = not is_recorded and _comes_from(kind, DDP) and module.require_backward_grad_sync
         if skips_sync := skips_sync and _replayer(module).rest and not module.static_graph:
             module.require_backward_grad_sync = False
@@ -107,7 +107,7 @@ def _call(call: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _begin_method(model: Any, given: tuple[Any, ...]) -> bool:
-    """Says whether this call of a model's method may be replayed. One among several ranks may hold a collective."""
+    """Says whether this call of a model's method may be replayed. With several ranks it may hold a collective."""
     is_inner = Now.depth or gradients.Pass.depth or Now.is_loading or torch.utils.data.get_worker_info() is not None
     if is_inner or threading.get_ident() != Now.thread or ranks.world_size() > 1 or Now.has_engine:
         return False

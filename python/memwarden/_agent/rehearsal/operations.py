@@ -66,7 +66,7 @@ def run(op: Any, call: Call, args: Any, kwargs: Any) -> Any:
         changed, outs = [], changed + outs
     inputs = [it for it in tensors_in((*args, *kwargs.values())) if not any(it is out for out in outs)]
     known = UNKNOWN if any(map(values.is_vastly_expanded, inputs)) else _least_known(inputs)
-    # The kernel may be made of others, which change them too.
+    # The kernel may call other operations, which would change the arguments' values first.
     copies = {id(it): values.on_host(it).clone() for it in changed} if known != UNKNOWN else {}
     result = call()
     outputs = changed + outs or _results(result)
@@ -90,7 +90,7 @@ def run(op: Any, call: Call, args: Any, kwargs: Any) -> Any:
 
 
 def run_unchanged(op: Any, call: Call, args: Any, kwargs: Any) -> Any:
-    """For `isnan`, which a comparison answers, and for `GradScaler`'s kernels, which find no overflow."""
+    """Leaves values as they are. `isnan` gets its answer from a comparison, and `GradScaler` finds no overflow."""
     return call()
 
 
@@ -219,7 +219,7 @@ def run_sized_by_values(op: Any, call: Call, args: Any, kwargs: Any) -> Any:
             guesses.integer()
         else:
             positions = torch.arange(first.numel(), device=CPU).view(first.shape)
-            # So many are nonzero, or so many are distinct.
+            # This gives `count` nonzero elements, or `count` distinct ones.
             chosen = (positions < count if op.name == "aten::nonzero" else positions % count).to(first.dtype)
 
             def reader(tensor: Any) -> Any:

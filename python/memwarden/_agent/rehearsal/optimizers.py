@@ -27,7 +27,7 @@ class Now:
     has_optimizer = False
     # A trainer counts the steps itself.
     has_trainer = False
-    # The agent's own count, when a step was last noticed.
+    # The agent's own count of steps at the time when a step was last noticed.
     counted = 0
 
 

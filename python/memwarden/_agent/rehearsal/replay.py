@@ -38,7 +38,7 @@ class Now:
     # The job asks for its parameters' gradients in a way that a replayed graph can't answer.
     needs_real_graphs = False
     has_replayed = False
-    # The record of a call without gradients, which takes in what the job does until its next call.
+    # The record of a call without gradients stays open until the next call, so that it covers what follows.
     open_run = 0
 
 
@@ -178,7 +178,7 @@ class Replayer:
             if stored and template.oldest_node < first_node:
                 raise NotReplayable("it keeps a tensor whose graph goes back to an earlier call")
             reads_numbers = values.Reads.numbers != reads[1] or template.has_true_indices
-            # A step of a generation reads its position, which its cache's size tells too.
+            # A step of a generation reads its position, but the size of its cache already gives that.
             is_generating = self.is_generation or (changes and not torch.is_grad_enabled())
             if not is_generating and self.reads.get(given.structure, 0) < (level := max(2 * reads_numbers, has_read)):
                 self.reads[given.structure] = level

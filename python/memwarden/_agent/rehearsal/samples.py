@@ -14,7 +14,7 @@ from .progress import Round, is_round
 from .sizes import Numbers, Rule
 from .templates import Template
 
-# The first run makes what later ones reuse.
+# The first run allocates things that later runs reuse, so only the second is typical.
 MIN_REAL_RUNS = 2
 MAX_SAMPLES, RULE_SAMPLES = 512, 8
 # Without gradients, as in generation, a call may be this many times the size of the largest that ran.
@@ -51,7 +51,7 @@ class Kind:
 
     def __init__(self, module: Any) -> None:
         self.samples: dict[Numbers, Sample] = {}
-        # Those that no other exceeds in every number.
+        # The samples that no other sample exceeds in every dimension.
         self.largest: list[Sample] = []
         self.rule: Rule | None = None
         self.calls = self.real_runs = 0

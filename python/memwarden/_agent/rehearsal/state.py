@@ -217,7 +217,7 @@ def _is_counter(value: Any) -> bool:
 
 
 def _count(counter: Any) -> int | None:
-    """One whose value is unknown can't steer a call unnoticed. Spectral normalization updates such a tensor."""
+    """A counter of unknown value is ignored, since a read of it is reported as a guess. Spectral norm has one."""
     return None if state_of(counter) == UNKNOWN else counter._version
 
 

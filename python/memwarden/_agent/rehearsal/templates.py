@@ -90,7 +90,7 @@ class _OnDevice(_Slot):
     def __init__(self, tensor: Any, storage: int, is_view: bool) -> None:
         """`storage` tells which tensors share one."""
         self.dtype, self.device, self.needs_grad = tensor.dtype, tensor.device, tensor.requires_grad
-        # The tensor, its base and the storage's own Python object hold it. Any more is the graph's.
+        # The tensor, its base and the storage's Python object each hold the storage. Any other holder is the graph.
         others = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2 - (tensor._base is not None)
         self.is_saved = self.needs_grad and others > 0
         self.storage, self.is_view, self.numbers = storage, is_view, tuple(tensor.shape)

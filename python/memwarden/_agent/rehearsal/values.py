@@ -23,7 +23,7 @@ MAX_INDEX_BYTES, MAX_BYTES = 8 << 20, 256 << 10
 MAX_EXPANSION, MAX_LARGE_INDEX_BYTES = 4, 4 << 30
 # From this size, values are kept beside the storage. Fresh pages of a device are slow to touch, and never given back.
 MIN_SEPARATE_BYTES = 1 << 20
-# A loss that is positive, a score that passes its threshold, and nothing that overflows.
+# In this range a loss is positive, a score passes a usual threshold, and nothing overflows.
 GUESS_RANGE = (0.25, 0.75)
 CPU = torch.device("cpu")
 _ADDRESS_SPACE = 1 << 56
@@ -76,7 +76,7 @@ def is_vastly_expanded(tensor: Any) -> bool:
 
 @cache
 def _memory(dtype: torch.dtype) -> Any:
-    """All of this process's memory, as a tensor of the CPU's that starts at the second element."""
+    """All of this process's memory as one CPU tensor. It starts one element in, since its address can't be null."""
     storage = torch._C._construct_storage_from_data_pointer(dtype.itemsize, CPU, _ADDRESS_SPACE)
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=CPU).set_(storage)
