@@ -191,7 +191,7 @@ time.sleep(0.3)
 
 
 @slow
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.exhaustive), "fsdp"])
 def test_nccl_ranks_are_rescued_with_their_devices_random_state(standin, watched, script, kind):
     """The DDP job never calls `set_device`."""
     standin(count=2)

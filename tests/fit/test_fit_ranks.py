@@ -95,7 +95,7 @@ elif __name__ == "__main__":
     "launcher",
     [
         "torchrun --standalone --nproc-per-node 8",
-        pytest.param("torchrun --nnodes 128 --nproc-per-node 8", marks=pytest.mark.slow),
+        pytest.param("torchrun --nnodes 128 --nproc-per-node 8", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param("accelerate launch --multi_gpu --num_processes 8", marks=pytest.mark.slow),
         pytest.param("python", marks=pytest.mark.slow),
     ],
@@ -117,7 +117,7 @@ def test_a_context_that_every_rank_leaves_on_the_first_device_is_counted_for_eac
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("nodes", [1, 128])
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=pytest.mark.exhaustive), 128])
 def test_each_stage_of_a_pipeline_is_rehearsed(fit, script, nodes):
     job = """
         import os, torch, torch.distributed as dist

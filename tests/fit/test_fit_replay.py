@@ -25,7 +25,10 @@ def take(gibibytes):
 """
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(it, marks=pytest.mark.slow) for it in (8, 16))])
+@pytest.mark.parametrize(
+    "first",
+    [0, pytest.param(8, marks=pytest.mark.slow), pytest.param(16, marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+)
 def test_made_up_scripts_have_the_peaks_that_they_have_with_every_step_run(fit, standin, first):
     job = [sys.executable, MADE_UP, *map(str, range(first, first + SEEDS_AT_ONCE))]
     answer = fit(job, "--gpus", str(SEEDS_AT_ONCE), gpu="a100-80gb")

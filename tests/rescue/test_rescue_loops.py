@@ -36,7 +36,7 @@ def test_a_leak_finishes_with_no_step_lost(tmp_path, capped):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [pytest.param(it, marks=[pytest.mark.exhaustive] * (it >= 4)) for it in range(20)])
+@pytest.mark.parametrize("seed", [pytest.param(it, marks=[pytest.mark.exhaustive] * (it >= 2)) for it in range(20)])
 def test_seeded_leaks(tmp_path, capped, seed):
     draw = random.Random(seed)
     limit_mib, steps_to_fill = draw.randint(120, 600), draw.randint(40, 300)

@@ -45,7 +45,7 @@ LIGHTNING = {
     "stream": {"stops": [7], "stream": True, "settings": {"max_steps": 20}},
 }
 # The made-up scripts cover these too, at random steps.
-MARKS = {"no_workers": [slow, exhaustive], "workers": [slow, exhaustive]}
+MARKS = {it: [slow, exhaustive] for it in ("no_workers", "workers", "peeking")}
 CASES = [
     pytest.param(script, case, id=f"{script}-{name}", marks=MARKS.get(name, [slow]))
     for script, cases in (("with_trainer", TRAINER), ("with_lightning", LIGHTNING))
