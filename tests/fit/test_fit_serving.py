@@ -126,6 +126,7 @@ def serve(fit, programs, *options):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.exhaustive
 def test_vllm_serves_a_length_that_fits_and_refuses_one_that_does_not(fit, programs, offline):
     """One test, so that one worker installs it. A search rehearses once, and tries out no advice."""
     serve(fit, programs, "--enforce-eager")
